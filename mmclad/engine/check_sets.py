@@ -62,20 +62,24 @@ def write_check_set(folder: RunFolder, column: int, check: CheckSet, settings: S
 
 def read_check_sets(folder: RunFolder, settings: Settings) -> list[CheckSet]:
     """A run's own, or those that ``check.data`` supplies in their place."""
-    names = folder.read_results()['columns']
+    results = folder.read_results()
+    names = results['columns']
     supplied = {fold(name): path for name, path in settings.check.data.items()}
     for name in supplied.keys() - set(map(fold, names)):
         raise InputError(f'There is check data for "{name}", which {folder.path} lacks. {suggestion(name, names)}')
-    return [_check_set(folder, column, supplied.get(fold(name)), settings) for column, name in enumerate(names)]
+    return [
+        _check_set(folder, column, supplied.get(fold(name)), results['classes'], settings)
+        for column, name in enumerate(names)
+    ]
 
 
-def _check_set(folder: RunFolder, column: int, supplied: str | None, settings: Settings) -> CheckSet:
+def _check_set(folder: RunFolder, column: int, supplied: str | None, known: list[str], settings: Settings) -> CheckSet:
     content, classes = read_json(folder.check_file(column)), settings.scenario.classes
     check_format(content, CHECK_FORMAT, folder.check_file(column))
     store, name, records = FrameStore(folder.check, classes), content['name'], content['images']
     learned = {record['file']: _detections(record['learned'], classes) for record in records}
     if supplied is not None:
-        task = TaskSpec(name=name, val=SplitSpec(ann_file=supplied), classes=folder.read_results()['classes'])
+        task = TaskSpec(name=name, val=SplitSpec(ann_file=supplied), classes=known)
         images = _supplied(task, supplied, learned, settings)
     elif content['has_images']:
         store.check(records)

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, validate_call
 from torch import Tensor
 
 from mmclad.methods import Method, Task
-from mmclad.models.weight_files import learning_state
+from mmclad.models.learning import learning_state
 from mmclad.registry import METHODS
 
 

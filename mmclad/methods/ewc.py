@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveInt, validate_call
 from torch import Tensor
 
 from mmclad.methods import Batch, Method, Task
-from mmclad.models.measuring import own_losses
+from mmclad.models.learning import fix_statistics, learning_parameters
 from mmclad.registry import METHODS
 
 
@@ -26,7 +26,7 @@ class EWC(Method):
         self._anchors: dict[str, Tensor] = {}
 
     def start_task(self, task: Task) -> None:
-        now = _learning(self.run.detector)
+        now = learning_parameters(self.run.detector)
         # A head's last layer is free in the task that makes it grow.
         self._importance = {
             name: own for name, own in self._importance.items() if name in now and own.shape == now[name].shape
@@ -57,15 +57,14 @@ class EWC(Method):
 
 def fisher_information(detector: BaseDetector, batches: Iterable[Batch]) -> dict[str, Tensor]:
     """Its empirical diagonal: the mean square of each weight's gradient of the detector's own loss."""
-    parameters = _learning(detector)
+    parameters = learning_parameters(detector)
     sums, count = {name: torch.zeros_like(own) for name, own in parameters.items()}, 0
-    for loss in own_losses(detector, batches):
+    detector.train()  # some detectors have a loss only then
+    fix_statistics(detector)
+    for batch in batches:
+        loss, _ = detector.parse_losses(detector(batch.inputs, batch.samples, mode='loss'))
         gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
         for total, gradient in zip(sums.values(), gradients, strict=True):
             total.addcmul_(gradient, gradient)
         count += 1
     return {name: total / count for name, total in sums.items()}
-
-
-def _learning(detector: BaseDetector) -> dict[str, Tensor]:
-    return {name: own for name, own in detector.named_parameters() if own.requires_grad}

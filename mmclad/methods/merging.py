@@ -13,7 +13,7 @@ from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.matching import match
 from mmclad.evaluation.precision import average_precision
 from mmclad.methods import Method, Task
-from mmclad.models.weight_files import learning_state
+from mmclad.models.learning import learning_state
 from mmclad.registry import METHODS
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,9 @@ import timm
 import torch
 from mmdet.registry import MODELS
 from mmengine.model import BaseModule
-from torch import Tensor, nn
+from torch import Tensor
+
+from mmclad.models.learning import fix_statistics
 
 
 @MODELS.register_module()
@@ -49,9 +51,8 @@ class TimmBackbone(BaseModule):
 
     def train(self, mode: bool = True) -> 'TimmBackbone':
         super().train(mode)
-        for module in self.modules() if self.norm_eval else ():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.eval()
+        if self.norm_eval:
+            fix_statistics(self)
         return self
 
     def from_classifier(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

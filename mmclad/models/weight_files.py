@@ -16,7 +16,6 @@ from mmclad.errors import InputError
 from mmclad.files import atomic_writer, check_format
 
 MODEL_FORMAT = 1
-_STATISTICS = ('.running_mean', '.running_var')
 
 
 class _Inert:
@@ -81,12 +80,6 @@ def cpu_state(module: nn.Module) -> dict[str, Tensor]:
     state = module.state_dict()  # changed in place, since it carries the modules' versions as an attribute
     state.update({key: value.cpu() for key, value in state.items()})
     return state
-
-
-def learning_state(detector: nn.Module) -> dict[str, Tensor]:
-    """What training can change, and not copies: the parameters that learn, and BatchNorm's statistics."""
-    parameters = {name: own.detach() for name, own in detector.named_parameters() if own.requires_grad}
-    return parameters | {name: own for name, own in detector.named_buffers() if name.endswith(_STATISTICS)}
 
 
 def write_model(path: Path, detector: nn.Module, classes: Sequence[str], tasks: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from mmclad.models.adapters.kinds import AdapterKind, last_layer
 from mmclad.models.adapters.router import Router, scene_features
-from mmclad.models.measuring import fix_statistics
+from mmclad.models.learning import fix_statistics, learning_parameters
 from mmclad.registry import ADAPTERS
 
 
@@ -74,7 +74,7 @@ class AdaptedDetector(BaseDetector):
     @contextmanager
     def _as_domain(self, domain: int) -> Iterator[None]:
         # Even without gradients, torch picks kernels by which weights learn, and so an old domain's bits would change.
-        learning = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        learning = learning_parameters(self).values()
         self.requires_grad_(False)
         self._attach(domain)
         try:
