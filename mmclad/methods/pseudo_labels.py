@@ -1,6 +1,7 @@
 """Labels the old classes in a task that has labels only for others, or they would be learned as background."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -22,17 +23,20 @@ _SAME_OBJECT = 0.5
 
 @METHODS.register_module()
 class PseudoLabels(Method):
+    """Images without a labelled box are left out: full of old objects, they would crowd out a rare new class."""
+
     idle_in_first_task = True
 
     @validate_call
     def __init__(self, min_score: Annotated[float, Field(gt=0, lt=1)] = 0.5) -> None:
         self._min_score = min_score
-        self._found: list[tuple[Tensor, Tensor]] = []  # boxes and labels for each of the task's frames
+        self._found: list[tuple[Tensor, Tensor]] = []  # boxes and labels for each frame that has labels
 
     def start_task(self, task: Task) -> None:
         if not (unlabelled := [label for label in range(task.old_classes) if label not in task.labelled]):
             return
-        for frame, (boxes, scores, labels) in zip(task.frames, task.detect(task.frames), strict=True):
+        frames = _with_labels(task.frames)
+        for frame, (boxes, scores, labels) in zip(frames, task.detect(frames), strict=True):
             kept = (scores >= self._min_score) & np.isin(labels, unlabelled) & ~_is_labelled(boxes, frame)
             self._found.append((torch.tensor(boxes[kept]), torch.tensor(labels[kept])))
         logger.info('The model labelled %d old objects in %s.', sum(len(own) for own, _ in self._found), task.name)
@@ -42,7 +46,7 @@ class PseudoLabels(Method):
             return data
         frames = [
             frame.plus(boxes.numpy(), labels.numpy(), np.zeros(len(labels), bool))
-            for frame, (boxes, labels) in zip(data.frames, self._found, strict=True)
+            for frame, (boxes, labels) in zip(_with_labels(data.frames), self._found, strict=True)
         ]
         return replace(data, frames=frames)
 
@@ -54,6 +58,10 @@ class PseudoLabels(Method):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._found = state['found']
+
+
+def _with_labels(frames: Sequence[Frame]) -> list[Frame]:
+    return [frame for frame in frames if len(frame.boxes)]
 
 
 def _is_labelled(boxes: np.ndarray, frame: Frame) -> np.ndarray:

@@ -70,8 +70,9 @@ def test_pseudo_labels_are_the_confident_boxes_of_unlabelled_old_classes():
         strict=True,
     )
     method, found = PseudoLabels(), [tuple(map(np.array, (boxes, scores, labels)))]
-    method.start_task(SimpleNamespace(name='', frames=[frame], old_classes=2, labelled=[1, 2], detect=lambda _: found))
-    (labelled,) = method.training_data(TrainingData([frame])).frames
+    frames = [frame.only(np.array([False])), frame]  # the first has nothing new to teach
+    method.start_task(SimpleNamespace(name='', frames=frames, old_classes=2, labelled=[1, 2], detect=lambda _: found))
+    (labelled,) = method.training_data(TrainingData(frames)).frames
     assert (labelled.boxes.tolist(), labelled.labels.tolist()) == ([truck, elsewhere], [2, 0])
 
 
