@@ -62,6 +62,11 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
         raise InputError(f'Cannot read {path}: {error.strerror}.') from error
 
 
+def size_of(path: Path) -> int:
+    """A file's bytes, or 0 if there is no such file."""
+    return path.stat().st_size if os.path.isfile(path) else 0  # noqa: PTH113
+
+
 def read_text(path: Path) -> str:
     """Read UTF-8 text, with or without a byte order mark."""
     try:

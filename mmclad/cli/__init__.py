@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import FrameType, ModuleType
 
-from tqdm import tqdm
-
 from mmclad import __version__
 from mmclad.compat.opencv import OPENCV_ADVICE, lacks_desktop_library
 from mmclad.errors import InputError, MmcladError, StoppedBySignal, as_input_error, printable
@@ -102,6 +100,8 @@ class _AboveTheBar(logging.Handler):
     """Prints a message without breaking the progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # only now, so that a command without messages starts sooner
+
         tqdm.write(
             ('warning: ' if record.levelno >= logging.WARNING else '') + printable(record.getMessage()), sys.stderr
         )

@@ -9,9 +9,10 @@ from mmclad.cli.flags import add_json, add_reviewed, print_json
 from mmclad.config.names import CHALLENGE_IOU, Interpolation, normalize_name
 from mmclad.datasets.formats.coco import read_coco
 from mmclad.datasets.formats.guards import check_labels
+from mmclad.datasets.frames import FrameTable
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.precision import score
-from mmclad.evaluation.prediction_files import read_predictions
+from mmclad.evaluation.prediction_files import reading_predictions
 from mmclad.files import portable_path, without_collection
 from mmclad.report.tables import scores_text
 
@@ -36,6 +37,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 @without_collection()
 def run(truth: str, predictions: str, interpolation: Interpolation, reviewed: bool, as_json: bool) -> None:
     """Score COCO-format predictions from any tool."""
+    with reading_predictions(portable_path(predictions)) as detections_for:
+        table = _read_truth(truth, reviewed)
+        detections = detections_for(table)
+    rules = SimpleNamespace(interpolation=interpolation, class_iou=CHALLENGE_IOU)
+    scores = score(table.frames, detections, table.classes, rules)
+    if as_json:
+        print_json(scores)
+    else:
+        print(scores_text(scores))
+
+
+def _read_truth(truth: str, reviewed: bool) -> FrameTable:
     table = read_coco(portable_path(truth))
     for warning in check_labels(table, portable_path(truth), reviewed):
         logger.warning('%s', warning)
@@ -43,10 +56,4 @@ def run(truth: str, predictions: str, interpolation: Interpolation, reviewed: bo
         raise InputError(f'{truth} has no boxes, so there is nothing to score against.')
     if repeated := [name for name, count in Counter(map(normalize_name, table.classes)).items() if count > 1]:
         raise InputError(f'{truth} has several categories called {listing(repeated)}. Merge or rename them.')
-    detections = read_predictions(portable_path(predictions), table)
-    rules = SimpleNamespace(interpolation=interpolation, class_iou=CHALLENGE_IOU)
-    scores = score(table.frames, detections, table.classes, rules)
-    if as_json:
-        print_json(scores)
-    else:
-        print(scores_text(scores))
+    return table

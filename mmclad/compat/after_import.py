@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -16,7 +15,7 @@ def after_import(package: str, patch: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Watcher(package, patch))
 
 
-class _Watcher(MetaPathFinder):
+class _Watcher:
     """Lets the other finders find the package, and adds the patch to its loading."""
 
     def __init__(self, package: str, patch: Callable[[], None]) -> None:

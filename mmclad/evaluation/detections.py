@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmclad.datasets.formats.coco_results import read_plain_results
+from mmclad.datasets.formats.coco_results import Results, read_plain_results
 from mmclad.datasets.formats.records import Records, id_key, places_of
 from mmclad.datasets.frames import Frame, FrameTable, ImageId
 from mmclad.files import read_json, without_collection
@@ -36,7 +36,7 @@ class Detections:
     @without_collection()
     def read(cls, path: Path, truth: FrameTable) -> 'Detections':
         """Read a COCO results file that refers to the images and categories of ``truth``."""
-        if plain := cls.read_plain(path, truth):
+        if plain := cls.of_results(read_plain_results(path), truth):
             return plain
         content = read_json(path)
         records = Records(content.get('annotations') if isinstance(content, dict) else content, path, 'predictions')
@@ -49,9 +49,9 @@ class Detections:
         )
 
     @classmethod
-    def read_plain(cls, path: Path, truth: FrameTable) -> 'Detections | None':
-        """Quickly read a bare list of ids, boxes and scores. None if the file is anything else, or has a mistake."""
-        if not (results := read_plain_results(path)):
+    def of_results(cls, results: Results | None, truth: FrameTable) -> 'Detections | None':
+        """Those of a bare list of ids, boxes and scores. None if the file was anything else, or has a wrong id."""
+        if not results:
             return None
         images, labels = map(_places, (results.image_ids, results.category_ids), id_positions(truth))
         return cls(images, results.boxes, results.scores, labels) if min(images.min(), labels.min()) >= 0 else None
@@ -84,5 +84,6 @@ def id_positions(truth: FrameTable) -> tuple[dict[str, int], dict[str, int]]:
 
 
 def _places(ids: np.ndarray, positions: dict[str, int]) -> np.ndarray:
-    distinct = np.unique(ids)
-    return places_of(distinct.tolist(), positions)[distinct.searchsorted(ids)]
+    starts = np.flatnonzero(np.diff(ids, prepend=np.nan))  # the same id often stands many times in a row
+    distinct, owners = np.unique(ids[starts], return_inverse=True)
+    return places_of(distinct.tolist(), positions)[owners].repeat(np.diff(starts, append=len(ids)))

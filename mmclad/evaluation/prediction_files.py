@@ -2,21 +2,25 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mmclad.background import in_background
 from mmclad.config.names import normalize_name
 from mmclad.datasets.formats.coco_boxes import annotation_boxes
+from mmclad.datasets.formats.coco_results import Results, read_plain_results
 from mmclad.datasets.formats.finder import path_parts
 from mmclad.datasets.formats.guards import check_pixels
 from mmclad.datasets.formats.records import Records, id_key, image_size
 from mmclad.datasets.frames import Frame, FrameTable
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import Detections, id_positions
-from mmclad.files import portable_path, read_json, without_collection
+from mmclad.files import portable_path, read_json, size_of, without_collection
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +28,19 @@ _UNKNOWN = -1
 _BY_ID = 'Correct the names, or to match by id, give only the list of predictions, without names.'
 
 
+@contextmanager
+def reading_predictions(path: Path) -> Iterator[Callable[[FrameTable], Detections]]:
+    """Start to read COCO-format predictions, and give a function that finishes it, given the ground truth.
+
+    Ids count only where a file gives no names.
+    """
+    with in_background(partial(read_plain_results, path), size_of(path)) as results:
+        yield lambda truth: _predictions(results(), path, truth)
+
+
 @without_collection()
-def read_predictions(path: Path, truth: FrameTable) -> Detections:
-    """Read COCO-format predictions. Ids count only where a file gives no names."""
-    detections = Detections.read_plain(path, truth) or _read_any(path, truth)
+def _predictions(results: Results | None, path: Path, truth: FrameTable) -> Detections:
+    detections = Detections.of_results(results, truth) or _read_any(path, truth)
     for warning in check_pixels(detections.boxes, path):
         logger.warning('%s: %s', path, warning)
     is_known = (detections.images >= 0) & (detections.labels >= 0)

@@ -12,9 +12,11 @@ from label_files import BOX, bdd_with, coco, frames_of, put
 from PIL import Image
 from support import write
 
+from mmclad import background
 from mmclad.datasets import images, repairs
 from mmclad.datasets.formats import large_json
 from mmclad.datasets.formats.coco import coco_table, read_coco
+from mmclad.datasets.formats.coco_results import read_plain_results
 from mmclad.datasets.frames import IGNORED, LEFT_OUT, Frame
 from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections
@@ -46,7 +48,8 @@ ODD_FIELDS = [
 
 
 @pytest.fixture(autouse=True)
-def small_batches(monkeypatch):
+def as_if_the_files_were_large(monkeypatch):
+    monkeypatch.setattr(background, '_LEAST_BYTES', 100)
     monkeypatch.setattr(large_json, '_BATCH_BYTES', 100)
 
 
@@ -104,14 +107,15 @@ def test_plain_predictions_are_read_exactly_and_others_are_left_to_dicts(tmp_pat
     truth, draw = read_coco(write(tmp_path / 'labels.json', mixed_coco(0))), np.random.default_rng(0)
     boxes, scores, owners = draw.normal(size=(40, 4)), draw.random(40), draw.integers(3, size=40)
     records = Detections(owners, boxes, scores, owners * 0).to_coco(truth.frames, truth.category_ids)
-    found = Detections.read_plain(write(tmp_path / 'found.json', records), truth)
+    found = Detections.of_results(read_plain_results(write(tmp_path / 'found.json', records)), truth)
     assert [found.images.tolist(), found.boxes.tolist(), found.scores.tolist()] == [
         owners.tolist(),
         boxes.tolist(),
         scores.tolist(),
     ]
     for odd in (dict(image_id='1'), dict(image_id=7), dict(file_name='2.jpg'), dict(bbox=[0] * 4), dict(bbox_mode=0)):
-        assert Detections.read_plain(write(tmp_path / 'found.json', [*records, records[0] | odd]), truth) is None
+        results = read_plain_results(write(tmp_path / 'found.json', [*records, records[0] | odd]))
+        assert Detections.of_results(results, truth) is None
 
 
 def test_ids_too_long_for_a_float_are_not_confused(tmp_path):

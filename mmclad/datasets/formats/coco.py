@@ -1,11 +1,15 @@
 """Reads and writes COCO JSON, which is also SODA10M's format."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Raw
 
+from mmclad.background import in_background
 from mmclad.config.names import tidy_name
 from mmclad.datasets.attributes import scene_attributes
 from mmclad.datasets.formats.coco_boxes import Columns, read_columns
@@ -31,8 +35,14 @@ def coco_table(content: Any, path: Path, locate: Locate) -> FrameTable:
     if not isinstance(content, dict) or 'images' not in content:
         raise InputError(f'{path} is not a COCO annotation file, which has "images", "annotations" and "categories".')
     images, categories = (Records(content.get(key) or [], path, key) for key in ('images', 'categories'))
-    # The file's text is freed with its annotations, before the frames take their share of memory.
-    columns = read_columns(content.pop('annotations', None), path, images.positions(), categories.positions())
+    positions, annotations = (images.positions(), categories.positions()), content.pop('annotations', None)
+    size = len(annotations) if isinstance(annotations, Raw) else 0
+    with in_background(partial(read_columns, annotations, path, *positions), size) as decoded:
+        paths = locate([str(image.get('file_name') or image.get('coco_url') or '') for image in images.records])
+        sizes = [image_size(image, f'image {image["id"]} in {path}') for image in images.records]
+        attributes = list(map(image_attributes, images.records))
+        columns = decoded()
+    del annotations, decoded  # this frees the file's text, before the frames take their share of memory
     if (np.diff(columns.owners) < 0).any():
         by_image = np.argsort(columns.owners, kind='stable')
         columns = Columns(*(column.take(by_image, axis=0) for column in columns))
@@ -40,20 +50,19 @@ def coco_table(content: Any, path: Path, locate: Locate) -> FrameTable:
     bounds, has_tracks = np.searchsorted(owners, np.arange(len(images.records) + 1)).tolist(), tracks.astype(bool).any()
     # Tools that do not work an area out leave it out or write 0, and the box's then counts.
     areas = np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3])
-    paths = locate([str(image.get('file_name') or image.get('coco_url') or '') for image in images.records])
     frames = [
         Frame(
             id=image['id'],
-            path=image_path,
-            size=image_size(image, f'image {image["id"]} in {path}'),
-            attributes=image_attributes(image),
+            path=paths[index],
+            size=sizes[index],
+            attributes=attributes[index],
             boxes=boxes[start:end],
             labels=labels[start:end],
             crowd=crowd[start:end],
             tracks=tuple(filter(None, tracks[start:end])) if has_tracks else (),
             stated_areas=areas[start:end],
         )
-        for image, image_path, start, end in zip(images.records, paths, bounds[:-1], bounds[1:], strict=True)
+        for index, (image, (start, end)) in enumerate(zip(images.records, pairwise(bounds), strict=True))
     ]
     classes = list(map(tidy_name, categories.column('name')))
     return FrameTable(classes, categories.column('id'), frames, int(is_scored.sum()))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from mmclad.background import in_background
 from mmclad.config.schema import SplitName
 from mmclad.datasets.formats import kitti
 from mmclad.datasets.formats.archives import is_archive, unpacked
@@ -22,7 +23,7 @@ from mmclad.datasets.formats.yolo_layouts import darknet_sets, ultralytics_sets
 from mmclad.datasets.frames import FrameTable
 from mmclad.datasets.images import IMAGE_SUFFIXES
 from mmclad.errors import InputError, listing
-from mmclad.files import portable_path, sha256
+from mmclad.files import portable_path, sha256, size_of
 
 _LABEL_FOLDER = re.compile(r'annotations?|labels?|label_0?\d', re.IGNORECASE)
 
@@ -77,14 +78,15 @@ def choose(sets: Sequence[LabelSet], split: SplitName, path: Path) -> LabelSet:
 
 def read_labels(labels: LabelSet, base: Path, root: Path) -> tuple[FrameTable, str]:
     """The frames, and a hash of their label files. Images are tried from ``base``, then sought under ``root``."""
-    table, files = labels.read(ImageFinder(base, root, labels.path))
+    with in_background(partial(sha256, labels.path), size_of(labels.path)) as digest_of_path:
+        table, files = labels.read(ImageFinder(base, root, labels.path))
+        digests = [digest_of_path() if file == labels.path else sha256(file) for file in files]
     counts = Counter(str(frame.path) for frame in table.frames)
     if repeated := [image for image, count in counts.items() if count > 1 and Path(image).is_file()]:
         raise InputError(
             f'{labels.path} has several entries for {listing(repeated, 3)}. Merge them, or if they stand for '
             'different images, restore those that are missing.'
         )
-    digests = list(map(sha256, files))
     return table, digests[0] if len(digests) == 1 else hashlib.sha256(''.join(digests).encode()).hexdigest()
 
 
