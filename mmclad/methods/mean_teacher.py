@@ -20,7 +20,7 @@ from mmclad.errors import InputError
 from mmclad.methods import Batch, Method, Task, TrainingData
 from mmclad.methods.pixels import box_mask, hide, picture, unpadded
 from mmclad.methods.soft_labels import SoftLabels
-from mmclad.methods.teacher_labels import ClassThresholds, CollapseWatch, split_by_confidence
+from mmclad.methods.teacher_labels import CONFIDENT, ClassThresholds, CollapseWatch, split_by_confidence
 from mmclad.models.learning import is_statistic, learning_state
 from mmclad.registry import METHODS
 
@@ -30,7 +30,6 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 _UPDATES = 100  # of the teacher in a task. More would cost time and hardly change the average
 _AVERAGED = 0.15  # the share of a task's steps that the teacher mostly averages over
-_CONFIDENT = 0.5  # the score of the boxes that are watched for a collapse
 _CHECKED = 0.3  # the share of labelled images that the teacher is tried on, to set its thresholds
 _TOTALS = ('checked', 'unlabelled', 'confident', 'labels')  # what a step counts: two kinds of image, and of box
 
@@ -164,7 +163,7 @@ class MeanTeacher(Method):
         sample = batch.samples[index]
         sample.gt_instances, sample.ignored_instances = split_by_confidence(found, self._thresholds.values)
         self._totals['unlabelled'] += 1
-        self._totals['confident'] += int((found.scores >= _CONFIDENT).sum())
+        self._totals['confident'] += int((found.scores >= CONFIDENT).sum())
         self._totals['labels'] += len(sample.gt_instances)
         image = unpadded(batch, index)
         if self._soft:  # doubtful boxes are taught with their doubt

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -16,15 +16,16 @@ from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.matching import match
 from mmclad.evaluation.precision import average_precision
 from mmclad.methods import Method, Task
+from mmclad.methods.teacher_labels import CONFIDENT
 from mmclad.models.learning import learning_state
 from mmclad.registry import METHODS
 
 logger = logging.getLogger(__name__)
 
 _IMAGES = 100
-_SURE = 0.5
 _FULL_SCORE = 100
-_BACKING_OFF = (1, 1 / 2, 1 / 4, 0)
+_BACKING_OFF = (1, 1 / 2, 1 / 4)
+_FIRST_LOOK, _ENOUGH_OBJECTS = 4, 80  # every fourth image, if those have so many objects
 
 
 @METHODS.register_module()
@@ -56,12 +57,13 @@ class WeightMerging(Method):
             return
         trained = self._snapshot()
         frames = task.frames[:: math.ceil(len(task.frames) / _IMAGES)] if task.frames else _self_labelled(task)
-        floor = (1 - self._tolerance) * (_training_score(task, frames) if task.frames else _FULL_SCORE)
-        for keep in (self._keep * factor for factor in _BACKING_OFF):
-            for name, now in learning_state(self.run.detector).items():
-                now.copy_(trained[name].lerp(self._earlier.get(name, trained[name]), keep))
-            if not keep or _training_score(task, frames) >= floor:
-                break
+
+        def score_at(keep: float, frames: Sequence[Frame]) -> float:
+            self._merge(trained, keep)
+            return _training_score(task, frames) if keep or task.frames else _FULL_SCORE
+
+        keep = self._share(score_at, frames)
+        self._merge(trained, keep)
         logger.debug('After %s, the earlier weights have a share of %g.', task.name, keep)
         self._earlier = {}
 
@@ -71,6 +73,21 @@ class WeightMerging(Method):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._earlier = state['earlier']
 
+    def _share(self, score_at: Callable[[float, Sequence[Frame]], float], frames: Sequence[Frame]) -> float:
+        """The largest share of the earlier weights at which the score stays within the tolerance."""
+        # Most merges cost so little that a few of the images show it.
+        few = frames[::_FIRST_LOOK]
+        is_telling = sum(len(frame.boxes) for frame in few) >= _ENOUGH_OBJECTS
+        if is_telling and score_at(self._keep, few) >= (1 - self._tolerance / 2) * score_at(0, few):
+            return self._keep
+        floor = (1 - self._tolerance) * score_at(0, frames)
+        shares = (self._keep * factor for factor in _BACKING_OFF)
+        return next((keep for keep in shares if score_at(keep, frames) >= floor), 0)
+
+    def _merge(self, trained: dict[str, Tensor], keep: float) -> None:
+        for name, now in learning_state(self.run.detector).items():
+            now.copy_(trained[name].lerp(self._earlier.get(name, trained[name]), keep))
+
     def _snapshot(self) -> dict[str, Tensor]:
         return {name: value.to('cpu', copy=True) for name, value in learning_state(self.run.detector).items()}
 
@@ -79,7 +96,9 @@ def _self_labelled(task: Task) -> list[Frame]:
     """Some unlabelled frames with the detector's confident boxes, which merging should then keep."""
     frames = spread(task.unlabelled, _IMAGES // 2)
     return [
-        Frame(frame.id, frame.path, frame.size, {}, boxes, labels, np.zeros(len(labels), bool)).only(scores >= _SURE)
+        Frame(frame.id, frame.path, frame.size, {}, boxes, labels, np.zeros(len(labels), bool)).only(
+            scores >= CONFIDENT
+        )
         for frame, (boxes, scores, labels) in zip(frames, task.detect(frames), strict=True)
     ]
 

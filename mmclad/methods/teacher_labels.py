@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mmclad.errors import MmcladError
 
+CONFIDENT = 0.5  # the score from which a detector holds a box more likely right than wrong
 _BINS = 50
 _SAME_OBJECT = 0.5  # the IoU from which a detection is right
 # From this fraction of its class's threshold, a box is ignored. Nothing holds an ignored mistake down, so with a wide

@@ -90,6 +90,16 @@ def test_merging_backs_off_until_the_task_keeps_its_score(earlier, expected):
     assert merged(method, model, ten_objects(model, 1), trained=10) == expected
 
 
+@pytest.mark.parametrize(('earlier', 'images', 'expected'), [(10, [10, 10], 10), (6, [10, 10, 40, 40, 40], 9)])
+def test_merging_scores_all_its_images_only_if_a_few_leave_a_doubt(earlier, images, expected):
+    method, model = attached(WeightMerging(tolerance=0.15))
+    model.weight.data.fill_(earlier)
+    task, scored = ten_objects(model, 1), []
+    detect, task.frames = task.detect, task.frames * 40
+    task.detect = lambda frames: scored.append(len(frames)) or detect(frames) * len(frames)
+    assert (merged(method, model, task, trained=10), scored) == (expected, images)
+
+
 def test_ewc_on_paper_and_its_gradient():
     method, model = attached(EWC(weight=10, images=2))
     method.start_task(task(0))
