@@ -4,16 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from mmdet.models import BaseDetector
 from mmdet.structures import DetDataSample
+from pydantic import Field
 from torch import Tensor
 
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.samplers import Images, TrainingData
 from mmclad.evaluation.detections import ImageDetections
+
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 @dataclass(frozen=True)

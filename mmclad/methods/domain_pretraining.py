@@ -5,17 +5,17 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, count, islice
-from typing import Annotated
 
 import torch
 from mmdet.models import BaseDetector
 from mmengine.dist import broadcast
-from pydantic import Field, NonNegativeInt, PositiveFloat, validate_call
+from pydantic import NonNegativeInt, PositiveFloat, validate_call
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, cosine_similarity
 
 from mmclad.errors import InputError
 from mmclad.methods import Batch, Method, Task
+from mmclad.methods.base import Share
 from mmclad.methods.pixels import hide, patch_mask
 from mmclad.models.learning import learning_parameters
 from mmclad.registry import METHODS
@@ -42,7 +42,7 @@ class DomainPretraining(Method):
     @validate_call
     def __init__(
         self,
-        statistics: Annotated[float, Field(ge=0, le=1)] = 0.3,
+        statistics: Share = 0.3,
         steps: NonNegativeInt = 100,
         lr: PositiveFloat = 1e-5,
     ) -> None:

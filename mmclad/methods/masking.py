@@ -1,20 +1,17 @@
 """Hides parts of the unlabelled images from the student, so that it learns to use their surroundings."""
 
-from typing import Annotated
-
 import torch
 from mmdet.structures.bbox import get_box_tensor
-from pydantic import Field, validate_call
+from pydantic import validate_call
 
 from mmclad.errors import InputError
 from mmclad.methods import Batch, Method
+from mmclad.methods.base import Share
 from mmclad.methods.mean_teacher import MeanTeacher
 from mmclad.methods.pixels import box_mask, hide, patch_mask, unpadded
 from mmclad.registry import METHODS
 
 _PATCHES = 16  # across the shorter side, so that most objects keep some of their pixels
-
-Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 @METHODS.register_module()

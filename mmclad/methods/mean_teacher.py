@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -18,15 +17,13 @@ from torchvision.transforms.v2.functional import gaussian_blur
 
 from mmclad.errors import InputError
 from mmclad.methods import Batch, Method, Task, TrainingData
+from mmclad.methods.base import Share
 from mmclad.methods.pixels import box_mask, hide, picture, unpadded
-from mmclad.methods.soft_labels import SoftLabels
 from mmclad.methods.teacher_labels import CONFIDENT, ClassThresholds, CollapseWatch, split_by_confidence
 from mmclad.models.learning import is_statistic, learning_state
 from mmclad.registry import METHODS
 
 logger = logging.getLogger(__name__)
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 _UPDATES = 100  # of the teacher in a task. More would cost time and hardly change the average
 _AVERAGED = 0.15  # the share of a task's steps that the teacher mostly averages over
@@ -36,7 +33,7 @@ _TOTALS = ('checked', 'unlabelled', 'confident', 'labels')  # what a step counts
 
 @METHODS.register_module()
 class MeanTeacher(Method):
-    """The mean teacher of Tarvainen and Valpola (2017), set up for detection much as in ALDI (Kay et al., 2024).
+    """The mean teacher of Tarvainen and Valpola (2017), which labels for a detector as in Liu et al. (2021).
 
     The teacher labels an unlabelled image as the pipeline made it, and the student sees all images strongly augmented.
     The task ends with the teacher's weights. Tasks without unlabelled frames are left as they are.
@@ -44,7 +41,6 @@ class MeanTeacher(Method):
     Args:
         share: How much of each batch is unlabelled. With 0 it is the control: augmentation and averaging alone.
         burn_in: The share of the steps that use labelled images alone, so that the teacher starts out better.
-        soft: Whether an R-CNN learns the teacher's probabilities. Other detectors always learn its confident boxes.
         precision: The share of a class's labels that should be right, as judged on the labelled images.
         thresholds: The lowest and the highest score from which a class's boxes become labels.
     """
@@ -57,16 +53,13 @@ class MeanTeacher(Method):
         self,
         share: Share = 0.5,
         burn_in: Annotated[float, Field(ge=0, lt=1)] = 0.5,
-        soft: bool = True,
         precision: Share = 0.8,
         thresholds: tuple[Share, Share] = (0.4, 0.8),
     ) -> None:
         if thresholds[0] > thresholds[1]:
             raise InputError(f'thresholds are the lowest and then the highest, and not {thresholds}.')
         self._share, self._burn_in, self._precision, self._limits = share, burn_in, precision, thresholds
-        self._is_soft = soft
         self._teacher: BaseDetector | None = None
-        self._soft: SoftLabels | None = None
         self._resumed: dict[str, Any] = {}
 
     def training_data(self, data: TrainingData) -> TrainingData:
@@ -80,11 +73,8 @@ class MeanTeacher(Method):
     def prepare(self, batch: Batch) -> None:
         if self._teacher is None:
             return
-        if self._soft:
-            self._soft.keep(batch)
-        is_checked = self._share and not self._soft
         draws, unlabelled = torch.rand(len(batch.samples)).tolist(), batch.unlabelled
-        shown = [index for index, draw in enumerate(draws) if index in unlabelled or (is_checked and draw < _CHECKED)]
+        shown = [index for index, draw in enumerate(draws) if index in unlabelled or (self._share and draw < _CHECKED)]
         for index, found in zip(shown, self._detect(batch, shown) if shown else (), strict=True):
             if index in unlabelled:
                 self._label(batch, index, found)
@@ -94,12 +84,6 @@ class MeanTeacher(Method):
         for index in range(len(batch.samples)):
             with picture(self.run.detector, batch, index) as pixels:
                 pixels.copy_(strongly_augmented(pixels))
-
-    def watch(self) -> AbstractContextManager[Any]:
-        return self._soft.watch() if self._soft else nullcontext()
-
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
-        return dict(soft_labels=self._soft.loss(batch)) if self._soft else {}
 
     @torch.no_grad()
     def after_step(self, step: int, steps: int) -> None:
@@ -123,7 +107,7 @@ class MeanTeacher(Method):
             logger.debug("The teacher's thresholds: %s.", dict(zip(self.run.classes, thresholds, strict=False)))
             if not self._has_labelled:
                 logger.warning('The teacher was sure of no object in the footage, so that taught little. Label some.')
-        self._teacher, self._soft, self._resumed = None, None, {}
+        self._teacher, self._resumed = None, {}
 
     def state_dict(self) -> dict[str, Any]:
         if self._teacher is None:
@@ -142,7 +126,6 @@ class MeanTeacher(Method):
         teacher.eval()
         if hasattr(teacher, 'forced_domain'):  # the router does not know the new domain yet
             teacher.forced_domain = len(teacher.adapters)
-        self._soft = SoftLabels(student, teacher) if self._is_soft and SoftLabels.suit(student) else None
         self._thresholds = ClassThresholds(len(self.run.classes), self._precision, self._limits)
         self._watch, self._has_labelled = CollapseWatch(**state.get('watch', {})), state.get('has_labelled', False)
         if state:
@@ -166,9 +149,7 @@ class MeanTeacher(Method):
         self._totals['confident'] += int((found.scores >= CONFIDENT).sum())
         self._totals['labels'] += len(sample.gt_instances)
         image = unpadded(batch, index)
-        if self._soft:  # doubtful boxes are taught with their doubt
-            sample.ignored_instances = sample.ignored_instances[:0]
-        elif not len(sample.gt_instances):  # the teacher may be blind here, and all would be taught as background
+        if not len(sample.gt_instances):  # the teacher may be blind here, and all would be taught as background
             hide(image, torch.ones_like(image, dtype=torch.bool))
         elif not self.run.can_ignore:
             hide(image, box_mask(sample.ignored_instances.bboxes, image) & ~box_mask(sample.gt_instances.bboxes, image))

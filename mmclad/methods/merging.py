@@ -16,6 +16,7 @@ from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.matching import match
 from mmclad.evaluation.precision import average_precision
 from mmclad.methods import Method, Task
+from mmclad.methods.base import Share
 from mmclad.methods.teacher_labels import CONFIDENT
 from mmclad.models.learning import learning_state
 from mmclad.registry import METHODS
@@ -41,9 +42,7 @@ class WeightMerging(Method):
     idle_in_first_task = True
 
     @validate_call
-    def __init__(
-        self, keep: Annotated[float, Field(ge=0, lt=1)] = 0.5, tolerance: Annotated[float, Field(ge=0, le=1)] = 0.2
-    ) -> None:
+    def __init__(self, keep: Annotated[float, Field(ge=0, lt=1)] = 0.5, tolerance: Share = 0.2) -> None:
         self._keep, self._tolerance = keep, tolerance
         self._earlier: dict[str, Tensor] = {}
 

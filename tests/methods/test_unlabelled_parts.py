@@ -19,9 +19,7 @@ from mmclad.methods.masking import Masking
 from mmclad.methods.mean_teacher import MeanTeacher
 from mmclad.methods.pixels import box_mask, patch_mask, picture
 from mmclad.methods.restyle import Restyle, restyled, style_of
-from mmclad.methods.soft_labels import roi_gap, rpn_gap
 from mmclad.methods.teacher_labels import WINDOW, ClassThresholds, CollapseWatch, split_by_confidence
-from mmclad.models.outputs import Outputs, StageOutputs
 
 
 def detections(*rows):
@@ -115,45 +113,10 @@ def test_a_collapse_stops_the_run(boxes, word):
         watch.add(WINDOW, round(boxes * WINDOW))
 
 
-def test_soft_labels_on_paper():
-    # Two RoIs and two classes. The teacher says (1/2, 1/4, 1/4) and the student a third each; the second RoI agrees.
-    rois, logits = torch.zeros(2, 5), torch.tensor([[2.0, 1, 1], [1, 1, 1]]).log()
-    deltas = torch.tensor([[1.0, 0, 0, -1, 0, 0, 4, 0], [0] * 8])
-    gap = roi_gap(StageOutputs(rois, torch.zeros(2, 3), 0 * deltas), StageOutputs(rois, logits, deltas))
-    assert gap.item() == pytest.approx((math.log(3 / 2) / 2 + math.log(3 / 4) / 2 + 2 / 2 + 4 / 4) / 2)
-    # One anchor: the teacher says 3/4, the student 1/2, and each delta is 2 off.
-    ours, theirs = (
-        Outputs(objectness=[torch.full((1, 1, 1, 1), logit)], rpn_deltas=[torch.full((1, 4, 1, 1), delta)])
-        for logit, delta in [(0.0, 0.0), (math.log(3), 2.0)]
-    )
-    assert rpn_gap(ours, theirs).item() == pytest.approx(0.75 * math.log(3 / 2) + 0.25 * math.log(1 / 2) + 0.75 * 2)
-
-
-@pytest.mark.parametrize('name', ['faster-rcnn_r50', 'cascade-rcnn_r50'])
-def test_with_soft_labels_the_ordinary_loss_learns_from_labelled_images_alone(name):
-    student = small_detector(name)
-    method, _ = set_up(MeanTeacher(thresholds=(0, 0)), detector=student)
-    batch, seen = mixed_batch(), []
-    student.neck.register_forward_hook(lambda module, inputs, levels: seen.append(levels[0]))
-    losses = DetectionLearner(student, [method]).train()(batch.inputs, batch.samples)
-    for loss, learns in [
-        (losses.pop('loss_soft_labels'), [False, True]),
-        (student.parse_losses(losses)[0], [True, False]),
-    ]:
-        (gradient,) = torch.autograd.grad(loss, seen[0], retain_graph=True)
-        assert gradient.flatten(1).any(1).tolist() == learns
-
-
-def test_a_frame_in_which_the_teacher_is_sure_of_nothing_teaches_nothing(detector):
-    method, _ = set_up(MeanTeacher(), detector=detector)
-    batch = mixed_batch()
-    assert DetectionLearner(detector, [method]).train()(batch.inputs, batch.samples)['loss_soft_labels'] == 0
-
-
 @pytest.mark.parametrize('name', ['faster-rcnn_r50', 'retinanet_r50', 'detr_r50'])
 def test_the_teachers_labels_send_gradient_to_the_student_alone(name):
     student = small_detector(name)
-    method, _ = set_up(MeanTeacher(soft=False, thresholds=(0, 0)), detector=student)
+    method, _ = set_up(MeanTeacher(thresholds=(0, 0)), detector=student)
     inputs, samples = toy_batch([False])
     samples[0].set_metainfo(dict(unlabelled=True))
     given = samples[0].gt_instances
@@ -165,7 +128,7 @@ def test_the_teachers_labels_send_gradient_to_the_student_alone(name):
 
 @pytest.mark.parametrize('can_ignore', [True, False])
 def test_a_detector_that_cannot_ignore_does_not_see_doubtful_boxes(detector, can_ignore):
-    method, _ = set_up(MeanTeacher(soft=False), detector=detector, can_ignore=can_ignore)
+    method, _ = set_up(MeanTeacher(), detector=detector, can_ignore=can_ignore)
     batch, before = mixed_batch(), mixed_batch().inputs
     method._label(batch, 1, detections([0, 0, 10, 10, 0.95, 0], [8, 8, 30, 30, 0.7, 1]))
     assert (batch.inputs != before).all(1).sum((1, 2)).tolist() == [0, 0 if can_ignore else 22 * 22 - 2 * 2]
