@@ -12,13 +12,18 @@ PACKAGED_CONFIGS = _package / 'configs' if (_package / 'configs').is_dir() else 
 def patch_config_loading() -> None:
     """Replace the two methods of ``Config`` that find a base and copy a file for parsing."""
     from mmengine.config import Config
+    from mmengine.config.utils import _get_external_cfg_base_path
+    from mmengine.utils import get_installed_path
 
     stock_base_path, stock_copy = Config._get_cfg_path, Config._substitute_predefined_vars
 
     def base_path(cfg_path: str, filename: str) -> tuple[str, str | None]:
         if cfg_path.startswith(PREFIX):
             return str(PACKAGED_CONFIGS / cfg_path.removeprefix(PREFIX)), None
-        return stock_base_path(cfg_path.replace('\\', '/'), filename)
+        cfg_path = cfg_path.replace('\\', '/')
+        if cfg_path.startswith('mmdet::_base_/'):  # MMEngine would first look for it in a hundred files about the zoo
+            return _get_external_cfg_base_path(get_installed_path('mmdet'), cfg_path.removeprefix('mmdet::')), 'mmdet'
+        return stock_base_path(cfg_path, filename)
 
     def copy_for_parsing(filename: str, temp_config_name: str) -> None:
         stock_copy(filename, temp_config_name)

@@ -43,8 +43,9 @@ def average_precision(matches: ClassMatches, weights: np.ndarray, interpolation:
     objects = weights @ matches.objects
     counted = weights.take(matches.images, axis=1)
     all_so_far = counted.cumsum(axis=1)
-    result = np.empty((len(matches.hit), len(weights)))
-    for row, (hit, miss) in enumerate(zip(matches.hit, matches.miss, strict=True)):
+    result = np.zeros((len(matches.hit), len(weights)))
+    for row in np.flatnonzero(matches.hit.any(axis=1)):
+        hit, miss = matches.hit[row], matches.miss[row]
         # Only hits can raise the precision envelope, so the curve is needed at them alone.
         at, ignored = np.flatnonzero(hit), np.flatnonzero(~(hit | miss))
         hits, judged = counted.take(at, axis=1).cumsum(axis=1), all_so_far.take(at, axis=1)
