@@ -2,19 +2,23 @@
 
 import hashlib
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from mmclad.config.schema import Filter, TaskSpec, UnlabelledSpec, normalize_name
+from mmclad.config.schema import Filter, TaskSpec, UnlabelledSpec
 from mmclad.datasets.filters import select
 from mmclad.datasets.footage import Footage, spool_footage
+from mmclad.datasets.formats.finder import path_parts
+from mmclad.datasets.formats.large_json import read_outline
+from mmclad.datasets.formats.records import Records, image_attributes
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.near_duplicates import without_near_duplicates
-from mmclad.errors import InputError
-from mmclad.files import portable_path, read_json
+from mmclad.errors import InputError, listing
+from mmclad.files import portable_path
 
 logger = logging.getLogger(__name__)
 
@@ -62,17 +66,23 @@ def _paths(spec: UnlabelledSpec, root: Path, where: Filter) -> list[Path]:
 
 def _tagged(files: Sequence[Path], tags: Path, where: Filter) -> list[Path]:
     """The files whose record passes the filter. ``tags`` is a list of COCO's image records, or a COCO file."""
-    content, by_name = read_json(tags), {file.name: file for file in files}
-    records = content.get('images') if isinstance(content, dict) else content
-    if not isinstance(records, list) or not all(
-        isinstance(record, dict) and 'file_name' in record for record in records
-    ):
-        raise InputError(f'{tags} is no list of image records, each with a "file_name".')
-    frames = [
-        replace(Frame.unlabelled(0, file), attributes={normalize_name(key): value for key, value in record.items()})
-        for record in records
-        if (file := by_name.get(portable_path(str(record['file_name'])).name))
-    ]
+    content = read_outline(tags)
+    records = Records(content.get('images') if isinstance(content, dict) else content, tags, 'images')
+    names = [path_parts(portable_path(str(name))) for name in records.column('file_name')]
+    uses, by_ending = Counter(name[-1:] for name in names), defaultdict(list)
+    depths = {1, *map(len, names)}
+    for file in files:
+        parts = path_parts(file)
+        for ending in {parts[-depth:] for depth in depths}:
+            by_ending[ending].append(file)
+    frames = []
+    for index, name in enumerate(names):
+        # Cameras reuse names. So a record's folders may differ from the file's only if no other record has its name.
+        found = by_ending.get(name) or (by_ending.get(name[-1:], []) if uses[name[-1:]] == 1 else [])
+        if len(found) > 1:
+            raise InputError(f'{records.place(index)} could be of {listing(found, 3)}. Give its folder in "file_name".')
+        attributes = image_attributes(records.records[index])
+        frames += (replace(Frame.unlabelled(index, file), attributes=attributes) for file in found)
     if not frames:
         raise InputError(f'{tags} names none of the {len(files)} files of the footage.')
     return [frame.path for frame in select(frames, where, str(tags))]

@@ -3,17 +3,37 @@ import tracemalloc
 import cv2
 import numpy as np
 import pytest
-from support import shared
+from support import shared, write
 from videos import number_of, numbered, speed_up_start, turn_clockwise, write_video
 
+from mmclad.config.schema import TaskSpec
 from mmclad.datasets.footage import Footage, spool_footage
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.near_duplicates import fingerprint, is_near, without_near_duplicates
+from mmclad.datasets.unlabelled import unlabelled_frames
 from mmclad.errors import InputError
 
 
 def frames_of(paths):
     return [Frame.unlabelled(number, path) for number, path in enumerate(paths)]
+
+
+def tagged(folder, night, day=()):
+    """The frames of two clips that a task on night takes, when the tags name these as night and day."""
+    for name in ('a/0.jpg', 'a/1.jpg', 'b/0.jpg'):
+        (folder / name).parent.mkdir(exist_ok=True)
+        cv2.imwrite(str(folder / name), np.zeros((8, 8, 3), np.uint8))
+    records = [dict(file_name=name, attributes=dict(Period='night')) for name in night]
+    write(folder / 'tags.json', dict(images=[*records, *(dict(file_name=name, period='Day') for name in day)]))
+    task = TaskSpec(name='night', where=dict(period='Night'), unlabelled=dict(footage=['a', 'b'], tags='tags.json'))
+    return [frame.path.relative_to(folder).as_posix() for frame in unlabelled_frames(task, folder, folder / 'spool')]
+
+
+def test_tags_find_their_files_by_name_and_folder(tmp_path):
+    assert tagged(tmp_path, ['C:\\old\\1.JPG', 'B\\0.jpg'], ['a/0.jpg']) == ['a/1.jpg', 'b/0.jpg']
+    assert tagged(tmp_path, ['a/0.jpg', 'c/1.jpg'], ['a/1.jpg']) == ['a/0.jpg']
+    with pytest.raises(InputError, match=r'images\[0\] could be of .*a/0.jpg.*b/0.jpg'):
+        tagged(tmp_path, ['0.jpg'])
 
 
 @pytest.mark.parametrize('name', ['a.mp4', 'a.MOV', 'a.mkv', 'Straße 1%d.avi'])
