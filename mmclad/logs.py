@@ -31,6 +31,17 @@ def messages_to(handler: logging.Handler, level: int) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def silenced(name: str) -> Iterator[None]:
+    """Drop the messages of another library's logger."""
+    logger = logging.getLogger(name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
 def _log_warning(
     message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
 ) -> None:

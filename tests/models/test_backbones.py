@@ -29,8 +29,8 @@ def test_the_neck_follows_each_packaged_backbone(detector, backbone, narrowest):
     assert model.neck.in_channels == [narrowest * 2**level for level in range(4)]
 
 
-@pytest.mark.parametrize('name', ['test_resnet', 'test_convnext', 'swin_tiny_patch4_window7_224'])
-def test_a_timm_classifiers_weights_give_its_features(tmp_path, name):
+@pytest.mark.parametrize('name', ['test_resnet', 'test_convnext', 'test_efficientnet', 'swin_tiny_patch4_window7_224'])
+def test_a_timm_classifiers_weights_give_its_features(tmp_path, caplog, name):
     classifier = timm.create_model(name).eval()
     save_file(classifier.state_dict(), tmp_path / 'weights.safetensors')
     weights = dict(type='Pretrained', checkpoint=str(tmp_path / 'weights.safetensors'))
@@ -43,6 +43,7 @@ def test_a_timm_classifiers_weights_give_its_features(tmp_path, name):
             backbone(images)[-1], classifier.forward_intermediates(images, intermediates_only=True)[-1]
         )
         assert backbone(torch.randn(1, 3, 96, 160))[-1].shape[2:] == (3, 5)
+    assert 'Unexpected keys' not in caplog.text
 
 
 def test_timm_names_its_own_weights():

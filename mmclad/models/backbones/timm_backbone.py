@@ -9,6 +9,7 @@ import torch
 from mmengine.model import BaseModule
 from torch import Tensor
 
+from mmclad.logs import silenced
 from mmclad.models.learning import fix_statistics
 from mmclad.registry import MODELS
 
@@ -60,10 +61,11 @@ class TimmBackbone(BaseModule):
     def from_classifier(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Rename a classifier's tensors to this module's names, by letting timm load them."""
         # Some models skip missing tensors silently. Those stay random, so loading twice shows which to leave out.
-        first, second = (
-            self._create(pretrained=True, pretrained_cfg_overlay=dict(state_dict=dict(tensors))).state_dict()
-            for _ in range(2)
-        )
+        with silenced('timm.models._builder'):  # it would warn that the classifier's head is not used
+            first, second = (
+                self._create(pretrained=True, pretrained_cfg_overlay=dict(state_dict=dict(tensors))).state_dict()
+                for _ in range(2)
+            )
         return {f'model.{key}': value for key, value in first.items() if torch.equal(value, second[key])}
 
 
