@@ -6,17 +6,27 @@ from typing import Any
 
 from mmengine.config import ConfigDict
 
+from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.config.experiment import read_config
 from mmclad.config.schema import IGNORE, ScenarioSpec, normalize_name
 from mmclad.deploy.data_flags import DataFlags
 from mmclad.errors import InputError, listing, suggestion
+from mmclad.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
+_DISTILLED_HEADS = ('StandardRoIHead', 'CascadeRoIHead')
 
-def with_new_class_methods(methods: Sequence[ConfigDict]) -> list[ConfigDict]:
-    """A run's methods with ``PseudoLabels``. ``NewRows`` and ``ParentLoss`` gained nothing, and are not added."""
-    if not any(method.type == 'PseudoLabels' for method in methods):
-        methods = [*methods, ConfigDict(type='PseudoLabels')]
+
+def with_new_class_methods(methods: Sequence[ConfigDict], model: ConfigDict, update: RunFolder) -> list[ConfigDict]:
+    """A run's methods with those for new classes. ``NewRows`` and ``ParentLoss`` gained nothing, and are not added."""
+    recipe = read_config(PACKAGED_CONFIGS / '_base_' / 'new_classes.py').methods
+    wanted = {method.type for method in recipe} - {method.type for method in methods}
+    if model.get('roi_head', {}).get('type') not in _DISTILLED_HEADS:
+        wanted.discard('Distillation')
+    if update.has_progress:  # it goes on as it began, even if that was with an earlier release's recipe
+        wanted &= {method.type for method in update.read_experiment(builds=False).config.methods}
+    methods = [*methods, *(method for method in recipe if method.type in wanted)]
     # The old classes are labelled before new rows take from their scores.
     return sorted(methods, key=lambda method: method.type == 'NewRows')
 

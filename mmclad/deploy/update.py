@@ -45,7 +45,7 @@ def update_experiment(
         config.scenario = data.scenario(scenario.classes, scenario.class_map)
     else:
         config.scenario = scenario_with_new_classes(data, scenario, add_classes)
-        config.methods = with_new_class_methods(config.methods)
+        config.methods = with_new_class_methods(config.methods, config.model, RunFolder(options['work_dir']))
     if unlabelled:
         config.scenario.tasks[0].unlabelled = data.footage(unlabelled, every)
         config.methods = _with_unlabelled_methods(config.methods)

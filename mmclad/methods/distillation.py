@@ -20,12 +20,20 @@ class Distillation(Method):
         losses: Registered distillation losses.
         on: Which images are distilled, for the losses that do not say so themselves.
         guarded: Whether to leave out the teacher's outputs where the labels show them wrong.
+        only_new_classes: Whether to distil only in the tasks that bring new classes.
     """
 
     idle_in_first_task = True
 
-    def __init__(self, losses: list[dict[str, Any]], on: Images = 'replayed', guarded: bool = False) -> None:
+    def __init__(
+        self,
+        losses: list[dict[str, Any]],
+        on: Images = 'replayed',
+        guarded: bool = False,
+        only_new_classes: bool = False,
+    ) -> None:
         self.distiller = Distiller(losses=losses, on=on, guarded=guarded)
+        self._only_new_classes = only_new_classes
 
     def setup(self) -> None:
         self.distiller.check_parts(self.run.detector)
@@ -33,7 +41,7 @@ class Distillation(Method):
             self.distiller.check_without_replay('Add Replay')
 
     def start_task(self, task: Task) -> None:
-        if task.index:
+        if task.index and (not self._only_new_classes or task.new_classes):
             self.distiller.start(self.run.detector)
             self.distiller.old_classes = task.old_classes
             self.distiller.labels_old_classes = set(range(task.old_classes)) <= set(task.labelled)

@@ -151,3 +151,24 @@ def test_an_update_adds_classes(mmclad, refused, scenes, tmp_path):
         assert results['classes'] == OLD + added
         assert results['matrix'][0][1] == 0
     assert mmclad('export', tmp_path / 'all', '--out', tmp_path / 'shipped').status == 0
+
+
+def test_an_update_distils_only_while_it_adds_classes(mmclad, scenes, tmp_path):
+    first = incremental(scenes, tmp_path / 'old', f'scenario.classes={OLD}', tasks=TASKS[:1], methods=[])
+    assert mmclad(*first).status == 0
+    footage = {
+        parent: export_footage(tmp_path / f'for-{parent}', 'city', 10, seed)
+        for seed, parent in enumerate(['old', 'large'], 1)
+    }
+
+    def is_distilled(parent, name, *flags):
+        data = '--data', footage[parent], '--name', name, '--max-drop', 100
+        done = mmclad('update', tmp_path / parent, *data, '--work-dir', tmp_path / name, '--resume', *flags)
+        assert done.status == 0, done.err
+        return any('loss_distill_roi_new' in log.read_text() for log in (tmp_path / name).glob('logs/*.log'))
+
+    assert is_distilled('old', 'large', '--add-classes')
+    assert not is_distilled('large', 'more')
+    # One that began without distillation, as in an earlier release, goes on without it.
+    assert not is_distilled('old', 'plain', '--add-classes', '--cfg-options', "methods=[dict(type='PseudoLabels')]")
+    assert not is_distilled('old', 'plain', '--add-classes')
