@@ -19,7 +19,7 @@ from mmclad.compat.configs import PACKAGED_CONFIGS
 from mmclad.config.experiment import read_config
 
 _SMALL, _FULL_HD = (640, 360), (1920, 1080)
-_VARIANTS = ('no_winograd', 'plain_convolutions', 'channels_last_convolutions', 'plain_roi_align')
+_VARIANTS = ('plain_convolutions', 'channels_last_convolutions', 'plain_roi_align')
 
 
 def train_step(folder: Path) -> Figures:
@@ -69,7 +69,8 @@ def fast_paths(folder: Path) -> Figures:
     for config, options, rounds in (('bdd_mini/finetune', {}, 5), ('clad_d/finetune', half_size, 2)):
         workload = replace(_workload(folder, config, _SMALL), options=options)
         with started(dict(only=partial(_variants_in_turn, workload))) as run:
-            steps = [{name: run(1, 0)['only'] for name in ('ours', *_VARIANTS)} for _ in range(rounds)]
+            # The first round prepares each variant's kernels.
+            steps = [{name: run(1, 0)['only'] for name in ('ours', *_VARIANTS)} for _ in range(1 + rounds)][1:]
         figures[config] = {
             clock: {
                 name: statistics.median(step[name][clock] / step['ours'][clock] for step in steps) for name in _VARIANTS
@@ -149,7 +150,6 @@ def _variants_in_turn(workload: Workload, lap: Callable[[], None]) -> None:
     never = patch.object(winograd, 'suits', lambda *_, **__: False)
     patches: list[list[Any]] = [
         [],
-        [never],
         [never, patch.object(convolution.MatrixConv2d, 'forward', nn.Conv2d.forward)],
         [never, patch.object(convolution.MatrixConv2d, 'forward', channels_last)],
         [patch.object(roi_align.SummedRoIAlign, 'forward', RoIAlign.forward)],

@@ -11,7 +11,7 @@ _MOST_POSITIONS = 16
 
 
 class MatrixConv2d(nn.Conv2d):
-    """A convolution that uses Winograd's algorithm or a matrix product wherever that is quicker."""
+    """A convolution that uses Winograd's algorithm on large maps, and a matrix product on the tiny ones of a crop."""
 
     def forward(self, input: Tensor) -> Tensor:
         if winograd.suits(self, input, fewest_tiles=100):  # with fewer, transforming the weights eats the gain
@@ -26,13 +26,8 @@ class MatrixConv2d(nn.Conv2d):
                 input.shape[2:], self.padding, self.kernel_size, self.stride, strict=True
             )
         )
-        if height * width <= _MOST_POSITIONS:
-            patches = functional.unfold(input, self.kernel_size, padding=self.padding, stride=self.stride)
-            maps = functional.linear(patches.mT.contiguous(), self.weight.flatten(1), self.bias).mT.contiguous()
-        elif self.kernel_size == (1, 1) and self.padding == (0, 0):
-            pixels = input[..., :: self.stride[0], :: self.stride[1]].flatten(2)
-            weights = self.weight.flatten(1).expand(len(input), -1, -1)
-            maps = weights.bmm(pixels) if self.bias is None else self.bias[:, None].baddbmm(weights, pixels)
-        else:
+        if height * width > _MOST_POSITIONS:
             return super().forward(input)
+        patches = functional.unfold(input, self.kernel_size, padding=self.padding, stride=self.stride)
+        maps = functional.linear(patches.mT.contiguous(), self.weight.flatten(1), self.bias).mT.contiguous()
         return maps.unflatten(2, (height, width))

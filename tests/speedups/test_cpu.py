@@ -60,7 +60,7 @@ def test_roi_align_equals_torchvisions(sampling_ratio, seed):
         (dict(kernel_size=3, padding=1), (2, 3)),
         (dict(kernel_size=3, padding=1, stride=2, bias=False), (7, 4)),
         (dict(kernel_size=(1, 3), padding=(0, 1)), (4, 4)),
-        (dict(kernel_size=1), (9, 11)),
+        (dict(kernel_size=1), (3, 4)),
         (dict(kernel_size=1, stride=2, bias=False), (13, 18)),
         (dict(kernel_size=3, padding=1), (61, 42)),
         (dict(kernel_size=3, padding=1, bias=False), (40, 63)),
