@@ -1,7 +1,7 @@
 # COCO's DETR through the four domains. Only its decoder and heads learn, so that a CPU can do it.
 _base_ = ['../_base_/scenarios/bdd_mini.py', '../_base_/models/detr_r50-coco.py']
 
-model = dict(frozen='encoder', frozen_dtype='bfloat16')
+model = dict(frozen='encoder')
 methods = [dict(type='FeatureCache')]
 
 # Enlarged, since DETR misses small objects. Nothing is random, so each image is encoded once.
@@ -18,7 +18,6 @@ test_pipeline = [
 ]
 
 train_cfg = dict(max_epochs=1)
-amp = True
 train_dataloader = dict(batch_size=4)
 test_dataloader = dict(batch_size=1)
 optim_wrapper = dict(
