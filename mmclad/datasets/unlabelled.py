@@ -75,7 +75,7 @@ def _tagged(files: Sequence[Path], tags: Path, where: Filter) -> list[Path]:
         parts = path_parts(file)
         for ending in {parts[-depth:] for depth in depths}:
             by_ending[ending].append(file)
-    frames = []
+    frames: list[Frame] = []
     for index, name in enumerate(names):
         # Cameras reuse names. So a record's folders may differ from the file's only if no other record has its name.
         found = by_ending.get(name) or (by_ending.get(name[-1:], []) if uses[name[-1:]] == 1 else [])
