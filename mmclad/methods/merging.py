@@ -27,6 +27,7 @@ _IMAGES = 100
 _FULL_SCORE = 100
 _BACKING_OFF = (1, 1 / 2, 1 / 4)
 _FIRST_LOOK, _ENOUGH_OBJECTS = 4, 80  # every fourth image, if those have so many objects
+_NOISE = 0.2  # a smaller fall, in points of AP50, is chance, even if it is a large share of a very low score
 
 
 @METHODS.register_module()
@@ -77,9 +78,9 @@ class WeightMerging(Method):
         # Most merges cost so little that a few of the images show it.
         few = frames[::_FIRST_LOOK]
         is_telling = sum(len(frame.boxes) for frame in few) >= _ENOUGH_OBJECTS
-        if is_telling and score_at(self._keep, few) >= (1 - self._tolerance / 2) * score_at(0, few):
+        if is_telling and score_at(self._keep, few) >= _floor(score_at(0, few), self._tolerance / 2):
             return self._keep
-        floor = (1 - self._tolerance) * score_at(0, frames)
+        floor = _floor(score_at(0, frames), self._tolerance)
         shares = (self._keep * factor for factor in _BACKING_OFF)
         return next((keep for keep in shares if score_at(keep, frames) >= floor), 0)
 
@@ -89,6 +90,10 @@ class WeightMerging(Method):
 
     def _snapshot(self) -> dict[str, Tensor]:
         return {name: value.to('cpu', copy=True) for name, value in learning_state(self.run.detector).items()}
+
+
+def _floor(score: float, tolerance: float) -> float:
+    return score - max(tolerance * score, _NOISE)
 
 
 def _self_labelled(task: Task) -> list[Frame]:

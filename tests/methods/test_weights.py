@@ -100,6 +100,14 @@ def test_merging_scores_all_its_images_only_if_a_few_leave_a_doubt(earlier, imag
     assert (merged(method, model, task, trained=10), scored) == (expected, images)
 
 
+@pytest.mark.parametrize(('score', 'expected'), [(0.1, 5), (0.3, 10)])
+def test_merging_does_not_back_off_for_a_fall_that_is_noise(monkeypatch, score, expected):
+    method, model = attached(WeightMerging())
+    model.weight.data.fill_(0)
+    monkeypatch.setattr('mmclad.methods.merging._training_score', lambda *_: score * (model.weight.item() == 10))
+    assert merged(method, model, ten_objects(model, 1), trained=10) == expected
+
+
 def test_ewc_on_paper_and_its_gradient():
     method, model = attached(EWC(weight=10, images=2))
     method.start_task(task(0))
