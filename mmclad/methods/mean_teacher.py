@@ -18,7 +18,7 @@ from torchvision.transforms.v2.functional import gaussian_blur
 from mmclad.errors import InputError
 from mmclad.methods import Batch, Method, Task, TrainingData
 from mmclad.methods.base import Share
-from mmclad.methods.pixels import box_mask, hide, picture, shrink, unpadded
+from mmclad.methods.pixels import box_mask, hide, picture, unpadded
 from mmclad.methods.teacher_labels import CONFIDENT, ClassThresholds, CollapseWatch, split_by_confidence
 from mmclad.models.learning import is_statistic, learning_state
 from mmclad.registry import METHODS
@@ -43,8 +43,6 @@ class MeanTeacher(Method):
         burn_in: The share of the steps that use labelled images alone, so that the teacher starts out better.
         precision: The share of a class's labels that should be right, as judged on the labelled images.
         thresholds: The lowest and the highest score from which a class's boxes become labels.
-        min_scale: The student sees an unlabelled image shrunk to between this and its full size. The teacher is sure
-            mostly of large objects, which then teach small ones, as in 2PCNet (Kennerley et al., 2023).
     """
 
     idle_in_first_task = True
@@ -57,12 +55,10 @@ class MeanTeacher(Method):
         burn_in: Annotated[float, Field(ge=0, lt=1)] = 0.5,
         precision: Share = 0.8,
         thresholds: tuple[Share, Share] = (0.4, 0.8),
-        min_scale: Annotated[float, Field(gt=0, le=1)] = 1,
     ) -> None:
         if thresholds[0] > thresholds[1]:
             raise InputError(f'thresholds are the lowest and then the highest, and not {thresholds}.')
         self._share, self._burn_in, self._precision, self._limits = share, burn_in, precision, thresholds
-        self._min_scale = min_scale
         self._teacher: BaseDetector | None = None
         self._resumed: dict[str, Any] = {}
 
@@ -157,10 +153,6 @@ class MeanTeacher(Method):
             hide(image, torch.ones_like(image, dtype=torch.bool))
         elif not self.run.can_ignore:
             hide(image, box_mask(sample.ignored_instances.bboxes, image) & ~box_mask(sample.gt_instances.bboxes, image))
-        if self._min_scale < 1:
-            factors = shrink(image, self._min_scale + (1 - self._min_scale) * torch.rand(()).item())
-            for instances in (sample.gt_instances, sample.ignored_instances):
-                instances.bboxes = instances.bboxes * factors
 
     def _take_counts(self) -> None:
         """Sum the step's counts over the ranks, so that all keep the same thresholds and stop together."""

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 from mmdet.models import BaseDetector
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from mmclad.methods.base import Batch
 
@@ -47,12 +46,3 @@ def patch_mask(image: Tensor, patches: int, share: float) -> Tensor:
 def hide(image: Tensor, mask: Tensor) -> None:
     """Paint these pixels in the image's mean colour. A fixed grey would glare at night."""
     image.copy_(torch.where(mask, image.mean((1, 2), keepdim=True), image))
-
-
-def shrink(image: Tensor, scale: float) -> Tensor:
-    """Shrink an image into its top left corner, and paint over the rest. Returns the factors for its boxes' corners."""
-    height, width = (max(round(side * scale), 1) for side in image.shape[1:])
-    small = interpolate(image[None].float(), (height, width), mode='bilinear', antialias=True)[0]
-    image.copy_(small.mean((1, 2), keepdim=True))
-    image[:, :height, :width] = small
-    return small.new_tensor([width / image.shape[2], height / image.shape[1]] * 2)
