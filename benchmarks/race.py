@@ -24,7 +24,7 @@ class Lap(NamedTuple):
     """What one lap took."""
 
     seconds: float
-    cpu_seconds: float | None  # of all the process's threads, which other work on the machine changes less
+    cpu_seconds: float | None  # of all threads and ended children, which other work on the machine changes less
     peak_gb: float
 
 
@@ -84,7 +84,7 @@ def _one_lap(pipe: Connection) -> Lap:
 def _take_turns(contender: Contender, pipe: Connection) -> None:
     os.dup2(2, 1)  # standard output is for the figures
     multiprocessing.set_start_method('fork', force=True)  # for loader workers, as in a run
-    began, cpu_began = time.perf_counter(), time.process_time()
+    began, cpu_began = time.perf_counter(), _cpu_seconds()
 
     def lap() -> None:
         nonlocal began, cpu_began
@@ -92,8 +92,14 @@ def _take_turns(contender: Contender, pipe: Connection) -> None:
         if gpu := torch and torch.cuda.is_initialized() and torch.cuda:
             gpu.synchronize()
         peak = gpu.max_memory_allocated() / 1e9 if gpu else peak_gb()
-        pipe.send(Lap(time.perf_counter() - began, time.process_time() - cpu_began, peak))
+        pipe.send(Lap(time.perf_counter() - began, _cpu_seconds() - cpu_began, peak))
         pipe.recv()
-        began, cpu_began = time.perf_counter(), time.process_time()
+        began, cpu_began = time.perf_counter(), _cpu_seconds()
 
     contender(lap)
+
+
+def _cpu_seconds() -> float:
+    """Children count, since a large file is partly decoded in one."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
