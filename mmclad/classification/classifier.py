@@ -48,6 +48,7 @@ class Classifier(BaseModule):
             raise InputError('model.bands must be 1 or more, and model.band_width above 0 and at most 1.')
         self.bands, self.band_width = bands, band_width
         self.backbone = MMDET_MODELS.build(backbone)
+        self._is_dense = all(getattr(layer, 'groups', 1) == 1 for layer in self.backbone.modules())
         if frozen:
             self.backbone.requires_grad_(False)
         pretraining = getattr(getattr(self.backbone, 'model', None), 'pretrained_cfg', {})
@@ -70,8 +71,9 @@ class Classifier(BaseModule):
         images = (crops - self.mean) / self.std
         if images.shape[-1] != self.input_size:
             images = functional.interpolate(images, self.input_size, mode=self.interpolation)
-        learns = torch.is_grad_enabled() and not self.frozen
-        layout = torch.contiguous_format if learns and images.is_cpu else torch.channels_last  # whichever is quicker
+        # Channels last is the quicker layout, except where a CPU trains a backbone of dense convolutions.
+        trains_on_cpu = torch.is_grad_enabled() and not self.frozen and images.is_cpu
+        layout = torch.contiguous_format if trains_on_cpu and self._is_dense else torch.channels_last
         levels = self.backbone(images.contiguous(memory_format=layout))
         return torch.cat([self._pooled(level) if level.ndim == 4 else level for level in levels], dim=1)
 

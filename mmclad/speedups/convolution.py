@@ -26,7 +26,7 @@ class MatrixConv2d(nn.Conv2d):
                 input.shape[2:], self.padding, self.kernel_size, self.stride, strict=True
             )
         )
-        if height * width > _MOST_POSITIONS:
+        if height * width > _MOST_POSITIONS or not input.is_contiguous():  # channels last is quick as it is
             return super().forward(input)
         patches = functional.unfold(input, self.kernel_size, padding=self.padding, stride=self.stride)
         maps = functional.linear(patches.mT.contiguous(), self.weight.flatten(1), self.bias).mT.contiguous()
