@@ -10,6 +10,7 @@ from mmdet.models import ResNet, ResNetV1d
 from support import assert_near
 from torch import nn
 
+from mmclad.classification.classifier import Classifier
 from mmclad.config.schema import TuningSpec
 from mmclad.speedups.convolution import MatrixConv2d
 from mmclad.speedups.roi_align import SummedRoIAlign
@@ -133,3 +134,16 @@ def test_a_folded_stage_follows_its_weights_and_hooks():
 def test_the_switch_turns_it_all_off():
     backbone = tune_model(resnet(base_channels=8), TuningSpec(cpu=False), CPU)
     assert (type(backbone), type(backbone.conv1)) == (ResNet, nn.Conv2d)
+
+
+@pytest.mark.parametrize(('model_name', 'is_channels_last'), [('test_resnet', False), ('test_efficientnet', True)])
+def test_a_classifier_trains_in_the_layout_that_suits_its_convolutions(model_name, is_channels_last):
+    plain = Classifier(dict(type='TimmBackbone', model_name=model_name), num_classes=3, input_size=64)
+    quick, crops = tuned(plain), torch.randint(256, (4, 3, 64, 64), dtype=torch.uint8)
+    given = []
+    quick.backbone.register_forward_pre_hook(lambda _, images: given.extend(images))
+    quick(crops).square().sum().backward()
+    maps = plain.backbone(((crops - plain.mean) / plain.std).contiguous())
+    plain.head(torch.cat([level.mean((2, 3)) for level in maps], dim=1)).square().sum().backward()
+    assert given[0].is_contiguous(memory_format=torch.channels_last) == is_channels_last
+    assert_near(*([next(model.backbone.parameters()).grad, model.head.weight.grad] for model in (quick, plain)), 1e-3)
