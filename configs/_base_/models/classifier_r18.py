@@ -1,3 +1,3 @@
 _base_ = 'classifier_r50.py'
 
-model = dict(backbone=dict(model_name='resnet18.a1_in1k'))
+model = dict(backbone=dict(model_name='resnet18.tv_in1k'))
