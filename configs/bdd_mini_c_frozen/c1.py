@@ -1,4 +1,6 @@
-# C1, on the frozen features of bdd_mini_c/best.
+# C1 on bdd_mini_c/best's frozen backbone, with the settings that won on val.
 _base_ = ['../_base_/scenarios/bdd_mini_c.py', '../_base_/models/classifier_b0.py', '../_base_/schedules/online.py']
 
+model = dict(input_size=128)
 methods = [dict(type='ClassReservoirs', per_class=100, per_batch=5), dict(type='Mirror'), dict(type='CWR')]
+optim_wrapper = dict(optimizer=dict(lr=0.001))

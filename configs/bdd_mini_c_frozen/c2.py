@@ -1,4 +1,5 @@
-# C2, on the frozen features of bdd_mini_c/best.
+# C2 on bdd_mini_c/best's frozen backbone, with the settings that won on val.
+# It has no augmentations, so that a crop always has the same features.
 _base_ = ['../_base_/scenarios/bdd_mini_c.py', '../_base_/models/classifier_b0.py', '../_base_/schedules/online_c2.py']
 
 methods = [

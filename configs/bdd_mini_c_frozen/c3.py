@@ -1,4 +1,5 @@
-# C3, on the frozen features of bdd_mini_c/best.
+# C3 on bdd_mini_c/best's frozen backbone, with the settings that won on val.
+# It has no augmentations, so that a crop always has the same features.
 _base_ = ['../_base_/scenarios/bdd_mini_c.py', '../_base_/models/classifier_b0.py', '../_base_/schedules/online_c3.py']
 
 methods = [
@@ -10,3 +11,4 @@ methods = [
 ]
 param_scheduler = [dict(type='MultiStepLR', milestones=[500, 1000], gamma=0.1, by_epoch=False)]
 augmentations = []
+optim_wrapper = dict(optimizer=dict(lr=0.003))

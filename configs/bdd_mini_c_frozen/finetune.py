@@ -1,2 +1,5 @@
-# Fine-tuning, on the frozen features of bdd_mini_c/best.
+# Fine-tuning on bdd_mini_c/best's frozen backbone, with the settings that won on val.
 _base_ = ['../_base_/scenarios/bdd_mini_c.py', '../_base_/models/classifier_b0.py', '../_base_/schedules/online.py']
+
+model = dict(input_size=128)
+optim_wrapper = dict(optimizer=dict(lr=0.03))

@@ -1,4 +1,6 @@
-# Learning without forgetting, on the frozen features of bdd_mini_c/best.
+# Learning without forgetting on bdd_mini_c/best's frozen backbone, with the settings that won on val.
 _base_ = ['../_base_/scenarios/bdd_mini_c.py', '../_base_/models/classifier_b0.py', '../_base_/schedules/online.py']
 
+model = dict(input_size=128)
 methods = [dict(type='LwF')]
+optim_wrapper = dict(optimizer=dict(lr=0.003))
