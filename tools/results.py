@@ -91,7 +91,8 @@ def _cell(values: list[str], form: str | None) -> str:
     if len(numbers) == 1:
         return mean
     each = ', '.join(f'{number:.1f}' for number in numbers)
-    return dict(mean=mean, each=f'{mean} ({each})', sd=f'{mean} ± {statistics.stdev(numbers):.1f}')[form]
+    spread = f'{mean} ± {statistics.stdev(numbers):.1f}'
+    return dict(mean=mean, each=f'{mean} ({each})', sd=spread, max=f'{max(numbers):.1f}')[form]
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from mmclad.classification import rules
 from mmclad.compat.configs import PACKAGED_CONFIGS
 from mmclad.config.experiment import load_experiment
 
-RECIPES = sorted(f'{path.parent.name}/{path.stem}' for path in PACKAGED_CONFIGS.glob('[bc]*_c/*.py'))
+RECIPES = sorted(f'{path.parent.name}/{path.stem}' for path in PACKAGED_CONFIGS.glob('[bc]*_c*/*.py'))
 PROBED = ['custom_imports.imports=[probes]', "custom_hooks=[{'type':'StreamProbe'}]", 'checkpoint.every_steps=2']
 AUGMENTED = "augmentations=[{'type':'RandomRotation','degrees':20}]"
 MIXES = dict(
@@ -159,6 +159,12 @@ def test_each_recipe_runs_and_keeps_the_rules(mmclad, drives, tmp_path, name):
     done = mmclad('train', tmp_path / 'recipe.py', '--data-root', drives, '--work-dir', tmp_path / 'run', '--limit', 2)
     assert done.status == 0, done.err
     assert read(tmp_path / 'run' / 'results.json')['rules']['kept'] == (name != 'clad_c/lwf')
+
+
+@pytest.mark.parametrize('scenario', ['clad_c', 'bdd_mini_c'])
+@pytest.mark.parametrize('name', ['finetune', 'lwf', 'oversampling', 'c1', 'c2', 'er_ace', 'derpp', 'ncm', 'slda'])
+def test_a_published_recipe_starts_from_the_weights_that_its_learning_rate_suits(scenario, name):
+    assert load_experiment(f'{scenario}/{name}').section('model').backbone.model_name.endswith('.tv_in1k')
 
 
 def test_a_detection_scenario_with_a_transformer(mmclad, scenes, tmp_path):

@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.config.experiment import load_experiment
 from tools.results import PROVENANCE, ROOT, append_row, pages, read_rows, remade
 
 
@@ -19,14 +21,27 @@ def test_every_row_says_how_it_was_measured(path):
         assert re.fullmatch('[0-9a-f]{7,40}', row['commit'])
 
 
+@pytest.mark.parametrize('name', sorted(path.stem for path in PACKAGED_CONFIGS.glob('bdd_mini_c_frozen/*.py')))
+def test_a_tuned_rival_has_the_settings_that_won_on_val(name):
+    trials = [row for row in read_rows(ROOT / 'results' / 'classification_search.csv') if row['config'] == name]
+    winner = max(trials, key=lambda row: float(row['amca'] or 0))
+    config = load_experiment(f'bdd_mini_c_frozen/{name}').as_config()
+    assert (config.model.frozen, config.model.input_size) == (winner['learns'] == 'head', int(winner['input_size']))
+    assert not winner['lr'] or config.optim_wrapper.optimizer.lr == float(winner['lr'])
+    for setting in winner['other'].split():
+        index, key, value = re.fullmatch(r'methods\.(\d)\.(\w+)=(.*)', setting).groups()
+        assert config.methods[int(index)][key] == float(value)
+
+
 def test_a_table_is_filtered_grouped_and_averaged(tmp_path):
     (tmp_path / 'results').mkdir()
     runs = [('a|b', 'test', 0, 1), ('c', 'test', 0, 7.04), ('a|b', 'test', 1, 4), ('a|b', 'val', 0, 90)]
     for run in runs:
         append_row(tmp_path / 'results' / 'x.csv', dict(zip(('name', 'split', 'seed', 'ap'), run, strict=True)))
     append_row(tmp_path / 'results' / 'x.csv', dict(name='d', split='test', note='a new column'))
-    head = '<!-- results/x.csv where split=test by name: {name} | {seed} | {ap:each} | {ap:sd} -->\n| x |\n| --- |\n'
-    body = '| a\\|b | 0, 1 | 2.5 (1.0, 4.0) | 2.5 ± 2.1 |\n| c | 0 | 7.0 | 7.0 |\n| d | | | |\n'
+    head = '<!-- results/x.csv where split=test by name: {name} | {seed} | {ap:each} | {ap:sd} | {ap:max} -->\n'
+    head += '| x |\n| --- |\n'
+    body = '| a\\|b | 0, 1 | 2.5 (1.0, 4.0) | 2.5 ± 2.1 | 4.0 |\n| c | 0 | 7.0 | 7.0 | 7.0 |\n| d | | | | |\n'
     assert remade(f'{head}| typed by hand |\n\nText.\n', tmp_path) == f'{head}{body}\nText.\n'
     with pytest.raises(ValueError, match='no table header'):
         remade(head.replace('-->\n', '-->\n\n'), tmp_path)
