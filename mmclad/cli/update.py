@@ -7,12 +7,12 @@ from mmclad.cli.data_flags import add_data_flags, take_data_flags
 from mmclad.cli.every_flag import FOOTAGE_HELP, add_every_flag
 from mmclad.cli.flags import add_config_flags, add_list, add_training_flags, config_options
 from mmclad.cli.threshold_flag import add_threshold_flag
-from mmclad.deploy.gate import enforce
 from mmclad.deploy.gated_update import run_update
-from mmclad.deploy.limits import parse_limits
 from mmclad.deploy.update import update_experiment
 from mmclad.errors import printable
 from mmclad.evaluation.operating_points import BEST_F1, ThresholdRule
+from mmclad.gate.judging import enforce
+from mmclad.gate.limits import parse_limits
 from mmclad.report.tables import caption
 from mmclad.report.verdicts import verdict_text
 from mmclad.runs.folder import RunFolder

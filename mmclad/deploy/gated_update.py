@@ -7,17 +7,16 @@ from dataclasses import replace
 from mmclad.config.experiment import Experiment
 from mmclad.config.schema import Settings, normalize_name
 from mmclad.datasets.attributes import lost_attributes
-from mmclad.deploy.gate import Evidence, judge, stored_evidence
-from mmclad.deploy.limits import check_measurable
 from mmclad.deploy.thresholds import choose_thresholds
 from mmclad.errors import InputError
 from mmclad.evaluation.operating_points import ThresholdRule
 from mmclad.evaluation.pooling import Predicted
+from mmclad.gate.judging import Evidence, judge, stored_evidence
+from mmclad.gate.limits import Limits, check_measurable
+from mmclad.gate.verdict import Verdict, read_verdict, write_verdict
 from mmclad.report.page import write_report
 from mmclad.runs.check_sets import read_check_sets
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.gate_lines import Limits
-from mmclad.runs.verdict import Verdict, read_verdict, write_verdict
 
 logger = logging.getLogger(__name__)
 

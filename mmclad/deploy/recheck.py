@@ -10,10 +10,10 @@ from mmclad.datasets.checks import check_images
 from mmclad.datasets.near_duplicates import without_near_duplicates
 from mmclad.datasets.scenario import Scenario
 from mmclad.datasets.unlabelled import unlabelled_frames
-from mmclad.deploy.gate import Evidence
 from mmclad.deploy.predict import Predictor
 from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections
+from mmclad.gate.judging import Evidence
 from mmclad.runs.check_sets import CheckSet
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import Contents

@@ -19,10 +19,10 @@ from mmclad.evaluation.operating_points import BEST_F1, OperatingPoints, Thresho
 from mmclad.evaluation.pooling import Predicted, pool
 from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.summary import first_rows
+from mmclad.gate.verdict import ChosenThresholds
 from mmclad.runs.check_sets import CheckSet, stored_check_set
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import check_stored_images, stored_name
-from mmclad.runs.gate_lines import ChosenThresholds
 from mmclad.runs.provenance import read_provenance
 from mmclad.runs.stored_predictions import evaluation_spec, read_predicted
 

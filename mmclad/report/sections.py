@@ -9,6 +9,7 @@ import numpy as np
 from mmclad.datasets.pictures import thumbnail
 from mmclad.errors import InputError
 from mmclad.evaluation.summary import first_rows, to_json
+from mmclad.gate.verdict import Verdict, read_verdict
 from mmclad.report.charts import Chart, line_chart
 from mmclad.report.continuous import continuous_section
 from mmclad.report.domains import domain_sections
@@ -25,7 +26,6 @@ from mmclad.report.verdicts import (
 )
 from mmclad.runs.frame_store import FrameStore, Record
 from mmclad.runs.gallery import read_gallery
-from mmclad.runs.verdict import Verdict, read_verdict
 
 _THUMBNAILS, _SIDE = 6, 128
 

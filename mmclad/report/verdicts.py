@@ -6,9 +6,8 @@ from mmclad.datasets.coverage import ENOUGH
 from mmclad.errors import printable
 from mmclad.evaluation.bootstrap import Difference
 from mmclad.evaluation.operating_points import DEFAULT_MIN_SCORE
+from mmclad.gate.verdict import GateLine, Verdict
 from mmclad.report.tables import Cell, interval_text, table
-from mmclad.runs.gate_lines import GateLine
-from mmclad.runs.verdict import Verdict
 
 HEADER = ('domain', 'class', 'images', 'boxes', 'before', 'after', 'change (95%)', 'since learned (95%)', 'limit', '')
 _AFTER = ('after', 'change (95%)', '')

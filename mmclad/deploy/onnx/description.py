@@ -6,9 +6,9 @@ from typing import Any
 from mmclad import __version__
 from mmclad.deploy.onnx.geometry import Geometry
 from mmclad.errors import InputError
+from mmclad.gate.verdict import Verdict, read_verdict
 from mmclad.report.verdicts import verdict_notes
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.verdict import Verdict, read_verdict
 
 MODEL_FORMAT = 1
 

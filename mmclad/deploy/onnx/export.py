@@ -14,9 +14,7 @@ import torch
 
 from mmclad.config.experiment import Experiment
 from mmclad.deploy.detectors import detection_experiment, outside
-from mmclad.deploy.gate import GateFailed
 from mmclad.deploy.gated_update import warn_unless_passed
-from mmclad.deploy.limits import check_measurable, parse_limits
 from mmclad.deploy.onnx.agreement import Agreement
 from mmclad.deploy.onnx.description import describe, verdict_summary
 from mmclad.deploy.onnx.geometry import Geometry, Size
@@ -30,11 +28,12 @@ from mmclad.deploy.thresholds import class_thresholds
 from mmclad.engine.process import mmdetection_process
 from mmclad.errors import InputError, listing
 from mmclad.files import atomic_writer, write_json, writing_to
+from mmclad.gate.judging import GateFailed
+from mmclad.gate.limits import Limits, check_measurable, parse_limits
+from mmclad.gate.verdict import Verdict
 from mmclad.models.building import ModelBuilder
 from mmclad.report.verdicts import verdict_text
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.gate_lines import Limits
-from mmclad.runs.verdict import Verdict
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,6 @@ import onnx
 import onnxruntime
 from onnxruntime import quantization
 
-from mmclad.deploy.gate import Evidence, judge
 from mmclad.deploy.onnx.geometry import Geometry
 from mmclad.deploy.onnx.graph import INPUT
 from mmclad.deploy.onnx.images import ImageSet
@@ -21,8 +20,9 @@ from mmclad.deploy.onnx.running import CPU
 from mmclad.engine.progress import ProgressBar
 from mmclad.errors import as_input_error
 from mmclad.evaluation.detections import Detections
-from mmclad.runs.gate_lines import Limits
-from mmclad.runs.verdict import Verdict
+from mmclad.gate.judging import Evidence, judge
+from mmclad.gate.limits import Limits
+from mmclad.gate.verdict import Verdict
 
 # The layers that give scores and box offsets stay in float32, since 256 steps are too few for those.
 _PREDICTING = re.compile(r'(rpn|fc|retina)_(cls|reg)|class_embed|bbox_embed|score_head|enc_bbox_head')

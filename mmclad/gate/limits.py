@@ -1,6 +1,7 @@
 """Reads the gate's limits from their flags, and refuses one that no check image could measure."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,10 +11,51 @@ from mmclad.datasets.coverage import box_counts
 from mmclad.datasets.frames import Frame
 from mmclad.errors import InputError, listing, suggestion
 from mmclad.evaluation.slices import NOT_STORED_NOTE, SIZES, AttributeIndex, Slice
-from mmclad.runs.gate_lines import AP, PRECISION, RECALL, Guard, Limits
 
+AP, PRECISION, RECALL = 'AP', 'precision', 'recall'
 DEFAULT_MAX_DROP = 2.0
 FLAGS = {AP: '--max-drop', PRECISION: '--max-precision-drop', RECALL: '--max-recall-drop'}
+
+
+@dataclass(frozen=True)
+class Guard:
+    """How many points a measure may fall, for one class or for their mean, on a slice or on all objects."""
+
+    measure: str
+    name: str | None
+    slice: str | None
+    points: float
+
+    @property
+    def part(self) -> Slice:
+        """Its slice, which has no conditions if all objects count."""
+        return Slice.parse(self.slice) if self.slice else Slice()
+
+    @property
+    def target(self) -> str:
+        """What it guards, as the flags write that."""
+        return target_text(self.name, self.slice)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How many points the AP of an old domain, and of each guarded class, may fall. ``guards`` are all other limits."""
+
+    domain: float
+    classes: dict[str, float]
+    guards: list[Guard] = field(default_factory=list)
+
+    def of(self, measure: str, name: str | None, part: str | None) -> float | None:
+        """The limit on a measure of a class or the mean, on a slice or on all objects, if there is one."""
+        if measure == AP and not part:
+            return self.classes.get(name) if name else self.domain
+        by_subject = {(guard.measure, guard.name, guard.slice): guard.points for guard in self.guards}
+        return by_subject.get((measure, name, part))
+
+
+def target_text(name: str | None, part: str | None) -> str:
+    """A class and a slice, as the flags write them."""
+    return (name or '') + (f'@{part}' if part else '')
 
 
 def parse_limits(

@@ -4,11 +4,11 @@ import pytest
 from support import edit, read, write
 
 from mmclad.config.schema import EvaluationSpec
-from mmclad.deploy.gate import GateFailed, enforce, judge, stored_evidence
-from mmclad.deploy.limits import parse_limits
+from mmclad.gate.judging import GateFailed, enforce, judge, stored_evidence
+from mmclad.gate.limits import parse_limits
+from mmclad.gate.verdict import read_verdict, write_verdict
 from mmclad.report.verdicts import verdict_text
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.verdict import read_verdict, write_verdict
 
 CLASSES = ['car', 'person']
 

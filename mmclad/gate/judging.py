@@ -5,15 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from mmclad.datasets.coverage import ENOUGH
-from mmclad.deploy.limits import FLAGS
-from mmclad.deploy.measuring import Evidence, Measurer
 from mmclad.errors import MmcladError, printable
 from mmclad.evaluation.detections import Detections
 from mmclad.files import read_json
+from mmclad.gate.limits import FLAGS, Limits
+from mmclad.gate.measuring import Evidence, Measurer
+from mmclad.gate.verdict import ChosenThresholds, GateLine, Verdict
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.gate_lines import ChosenThresholds, GateLine, Limits
 from mmclad.runs.stored_predictions import evaluation_spec, read_truth
-from mmclad.runs.verdict import Verdict
 
 
 class GateFailed(MmcladError):

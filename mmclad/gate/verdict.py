@@ -7,13 +7,71 @@ from typing import Any
 from mmclad.datasets.coverage import ENOUGH, box_counts
 from mmclad.evaluation.bootstrap import Difference
 from mmclad.files import check_format, read_json, write_json
+from mmclad.gate.limits import AP, Guard, Limits, target_text
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.gate_lines import AP, ChosenThresholds, GateLine, Guard, Limits
 from mmclad.runs.stored_predictions import read_truth
 
 GATE_FORMAT = 3  # format 2 had no slices or thresholds, and format 1 no reservations either
 # A class without a limit is named if it falls by more than this many points, even where a domain may fall further.
 NOTABLE_DROP = 5.0
+
+
+@dataclass(frozen=True)
+class ChosenThresholds:
+    """Each class's threshold, the rule that chose them, and what the user must know of that choice."""
+
+    rule: str
+    classes: dict[str, float | None]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class GateLine:
+    """The scores on one domain's old or new footage, for one class or, without a ``name``, for all."""
+
+    domain: str
+    footage: str
+    name: str | None
+    images: int
+    boxes: int
+    since_parent: Difference
+    since_learned: Difference | None
+    max_drop: float | None
+    failed: bool = False
+    too_small: bool = False
+    measure: str = AP
+    slice: str | None = None
+    threshold: float | None = None  # at which a class's precision or recall was measured
+
+    @property
+    def gaps(self) -> list[Difference]:
+        """The comparisons that could be made."""
+        return [gap for gap in (self.since_parent, self.since_learned) if gap and gap.difference is not None]
+
+    @property
+    def drop(self) -> float:
+        """How many points the score fell in the worse comparison, or 0."""
+        return max([0.0, *(-(gap.difference or 0) for gap in self.gaps)])
+
+    @property
+    def place(self) -> str:
+        """The domain, marked if this is the footage that the update brought."""
+        return self.domain + (' (new)' if self.footage == 'new' else '')
+
+    @property
+    def target(self) -> str:
+        """Its class and slice, as in "person@small". It is empty for the mean on all objects."""
+        return target_text(self.name, self.slice)
+
+    @property
+    def label(self) -> str:
+        """Its target, and its measure unless that is AP, as in "recall of person"."""
+        return self.target if self.measure == AP else f'{self.measure} of {self.target}'.removesuffix(' of ')
+
+    @property
+    def subject(self) -> str:
+        """What the line is about, as in "person in day"."""
+        return f'{self.label} in {self.place}' if self.label else self.place
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from mmclad.evaluation.pooling import Predicted
 from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.slices import AttributeIndex, Slice, SliceMatcher
 from mmclad.evaluation.summary import mean_of_defined
-from mmclad.runs.gate_lines import AP, PRECISION, RECALL, GateLine, Limits
+from mmclad.gate.limits import AP, PRECISION, RECALL, Limits
+from mmclad.gate.verdict import GateLine
 
 
 @dataclass(frozen=True)

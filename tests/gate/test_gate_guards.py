@@ -8,14 +8,13 @@ from support import read, write
 
 from mmclad.config.schema import EvaluationSpec
 from mmclad.datasets.frames import Frame
-from mmclad.deploy.gate import Evidence, judge
-from mmclad.deploy.limits import check_measurable, parse_limits
 from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections
+from mmclad.gate.judging import Evidence, judge
+from mmclad.gate.limits import check_measurable, parse_limits
+from mmclad.gate.verdict import ChosenThresholds, read_verdict, write_verdict
 from mmclad.report.verdicts import verdict_text
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.gate_lines import ChosenThresholds
-from mmclad.runs.verdict import read_verdict, write_verdict
 
 CLASSES = ['car', 'person']
 RESULTS = dict(EvaluationSpec(interpolation='voc').model_dump(), format=1, classes=CLASSES)
