@@ -80,7 +80,8 @@ class FrameTable:
     category_ids: Sequence[ImageId]  # the file's id of each class
     frames: list[Frame]
     scored_boxes: int = 0  # how many boxes carry a detector's score
-    warnings: Sequence[str] = ()  # what the reader left out or found odd
+    warnings: Sequence[str] = ()  # what the reader left out or repaired
+    doubts: Sequence[str] = ()  # signs that the boxes are misplaced, which stop a run unless a person has reviewed them
 
     @property
     def is_labelled(self) -> bool:
