@@ -19,7 +19,7 @@ from mmclad.files import PARTIAL_SUFFIX, check_format, portable_path, read_json,
 from mmclad.runs.imports import check_imports
 from mmclad.runs.stored_config import read_config, read_literal_config, write_config
 
-RUN_FORMAT = 2  # format 1 had no config.json
+RUN_FORMAT = 3  # format 1 had no config.json, and format 2 held out images whose near-duplicates it trained on
 RESULTS_FORMAT = 1
 
 
@@ -34,6 +34,7 @@ class RunRecord:
     samples: list[int] = field(default_factory=list)  # in each segment of a stream
     resumed_from: list[list[int]] = field(default_factory=list)
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    format: int = RUN_FORMAT  # a resumed run keeps the one that it began with
 
 
 class RunFolder:
@@ -70,6 +71,10 @@ class RunFolder:
         """In an update, what was found on an old domain when it had just been learned."""
         return self.predictions / f'learned-{column}.json'
 
+    def late_file(self, column: int) -> Path:
+        """What the gate found on labels that were supplied after training."""
+        return self.predictions / f'late-{column}.json'
+
     def labels_file(self, row: int) -> Path:
         """A stream's predicted labels at a segment's end."""
         return self.predictions / f'after-{row}.json'
@@ -77,6 +82,10 @@ class RunFolder:
     def check_file(self, column: int) -> Path:
         """A domain's check set."""
         return self.check / f'domain-{column}.json'
+
+    def trained_file(self, row: int) -> Path:
+        """The fingerprints of the images that a row trained on."""
+        return self.check / f'trained-{row}.npz'
 
     def unlabelled_file(self, number: int) -> Path:
         """The predictions for a test file that has no labels."""
@@ -149,13 +158,12 @@ class RunFolder:
 
     def write_record(self, record: RunRecord) -> None:
         """Write ``run.json``."""
-        write_json(self._record, dict(format=RUN_FORMAT, **asdict(record)), indent=1)
+        write_json(self._record, dict(format=record.format) | asdict(record), indent=1)
 
     def read_record(self) -> RunRecord:
         """Read ``run.json``."""
         content = read_json(self._record)
         check_format(content, RUN_FORMAT, self._record)
-        del content['format']
         return RunRecord(**content)
 
     def read_experiment(self, options: Mapping[str, Any] | None = None, builds: bool = True) -> Experiment:
