@@ -14,6 +14,7 @@ from mmclad.detection.trainer import DetectionTrainer
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.process import logging_to, mmdetection_process
 from mmclad.engine.trainer import Trainer
+from mmclad.files.scratch import command_scope
 from mmclad.report.page import write_report
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.results import versions
@@ -36,6 +37,7 @@ def open_trainer(experiment: Experiment, ranks: Ranks) -> Iterator[Trainer]:
         yield trainer
 
 
+@command_scope()
 def train(
     experiment: Experiment, launcher: str | None = None, resume: bool = False, writes_report: bool = True
 ) -> dict[str, Any] | None:
@@ -63,6 +65,7 @@ def train(
         return results if ranks.is_main else None
 
 
+@command_scope()
 def score_again(
     run: str | Path,
     options: Mapping[str, Any],

@@ -13,6 +13,7 @@ from types import FrameType, ModuleType
 from mmclad import __version__
 from mmclad.compat.opencv import OPENCV_ADVICE, lacks_desktop_library
 from mmclad.errors import InputError, MmcladError, StoppedBySignal, as_input_error, printable
+from mmclad.files.scratch import command_scope
 from mmclad.logs import messages_to
 from mmclad.signals import handling_signals
 
@@ -40,7 +41,11 @@ _BUILDING_FROM_RUNS = ('train', 'inspect', 'test', 'update', 'select', 'predict'
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. It works on any thread, but handles signals on the main one only."""
     try:
-        with messages_to(_terminal(), logging.INFO), handling_signals([signal.SIGTERM], _exit_at_once):
+        with (
+            messages_to(_terminal(), logging.INFO),
+            handling_signals([signal.SIGHUP, signal.SIGTERM], _exit_at_once),
+            command_scope(),
+        ):
             return run_command(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         error: MmcladError = StoppedBySignal(signal.SIGINT, 'Stopped by SIGINT.')
