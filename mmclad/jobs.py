@@ -14,6 +14,7 @@ from mmclad.detection.trainer import DetectionTrainer
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.process import logging_to, mmdetection_process
 from mmclad.engine.trainer import Trainer
+from mmclad.errors import reporting_full_disk
 from mmclad.files.scratch import command_scope
 from mmclad.report.page import write_report
 from mmclad.runs.folder import RunFolder
@@ -37,6 +38,7 @@ def open_trainer(experiment: Experiment, ranks: Ranks) -> Iterator[Trainer]:
         yield trainer
 
 
+@reporting_full_disk()
 @command_scope()
 def train(
     experiment: Experiment, launcher: str | None = None, resume: bool = False, writes_report: bool = True

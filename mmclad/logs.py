@@ -1,10 +1,13 @@
 """Routes mmclad's messages and Python's warnings, and leaves the caller's logging as it was."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from mmclad.errors import full_disk
 
 _logger = logging.getLogger('mmclad')
 
@@ -17,6 +20,13 @@ def messages_to(handler: logging.Handler, level: int) -> Iterator[None]:
     def was_wanted(record: logging.LogRecord) -> bool:
         return record.levelno >= earlier_level or record.name.partition('.')[0] != _logger.name
 
+    def on_failure(record: logging.LogRecord) -> None:
+        # Otherwise logging prints a traceback for each message, and the run trains on until it cannot save.
+        if cause := full_disk(sys.exc_info()[1]):
+            raise OSError(cause.errno, cause.strerror, getattr(handler, 'baseFilename', None))
+        type(handler).handleError(handler, record)
+
+    handler.handleError = on_failure  # type: ignore[method-assign]
     with ExitStack() as stack:
         # Lowering our logger's level must not flood the handlers that are there already.
         for other in (*_logger.handlers, *logging.root.handlers):

@@ -14,7 +14,7 @@ from mmclad.classification.crops import Crop, Square
 from mmclad.config.schema import StreamSpec
 from mmclad.datasets.images import open_rgb
 from mmclad.errors import InputError, listing
-from mmclad.files import atomic_writer, portable_path, writing_to
+from mmclad.files import atomic_writer, portable_path, scratch, writing_to
 
 CACHE_FORMAT = 1
 FRAMES_PER_SHARD = 128
@@ -25,8 +25,7 @@ _Contents = list[tuple[Path, list[Square]]]
 
 def cache_folder(spec: StreamSpec) -> Path:
     """Where the crops are kept."""
-    default = Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache', 'mmclad', 'crops')
-    return portable_path(spec.cache_dir or str(default))
+    return portable_path(spec.cache_dir) if spec.cache_dir else scratch.cache_folder('crops')
 
 
 class CropImages:

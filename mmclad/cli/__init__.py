@@ -1,18 +1,29 @@
 """The ``mmclad`` command: parses arguments, and turns errors into one message and an exit status."""
 
+import io
 import keyword
 import logging
 import os
 import signal
 import sys
+import threading
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import FrameType, ModuleType
 
 from mmclad import __version__
 from mmclad.compat.opencv import OPENCV_ADVICE, lacks_desktop_library
-from mmclad.errors import InputError, MmcladError, StoppedBySignal, as_input_error, printable
+from mmclad.errors import (
+    InputError,
+    MmcladError,
+    StoppedBySignal,
+    as_input_error,
+    full_disk,
+    printable,
+    reporting_full_disk,
+)
 from mmclad.files.scratch import command_scope
 from mmclad.logs import messages_to
 from mmclad.signals import handling_signals
@@ -40,13 +51,19 @@ _BUILDING_FROM_RUNS = ('train', 'inspect', 'test', 'update', 'select', 'predict'
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. It works on any thread, but handles signals on the main one only."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != 'backslashreplace':
+        sys.stdout.reconfigure(errors='backslashreplace')  # names need not fit the locale
     try:
         with (
             messages_to(_terminal(), logging.INFO),
             handling_signals([signal.SIGHUP, signal.SIGTERM], _exit_at_once),
+            reporting_full_disk(),
+            _quiet_writer_threads(),
             command_scope(),
         ):
-            return run_command(sys.argv[1:] if argv is None else argv)
+            status = run_command(sys.argv[1:] if argv is None else argv)
+            sys.stdout.flush()
+            return status
     except KeyboardInterrupt:
         error: MmcladError = StoppedBySignal(signal.SIGINT, 'Stopped by SIGINT.')
     except ImportError as missing:
@@ -54,12 +71,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         error = InputError(f'{missing}. {OPENCV_ADVICE}')
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again on exit
+        _flush_or_drop_output()
         return 128 + signal.SIGPIPE
     except MmcladError as known:
         error = known
+    _flush_or_drop_output()
     if not error.is_echo:
-        print(error if isinstance(error, StoppedBySignal) else f'error: {_lines(str(error))}', file=sys.stderr)
+        with suppress(OSError):  # the terminal may be gone, or the log's disk full
+            print(error if isinstance(error, StoppedBySignal) else f'error: {_lines(str(error))}', file=sys.stderr)
     return error.exit_status
 
 
@@ -95,6 +114,25 @@ def _parse(argv: Sequence[str]) -> Namespace:
 
 def _module_of(command: str) -> ModuleType:
     return import_module(f'mmclad.cli.{command}{"_" * keyword.iskeyword(command)}')
+
+
+def _flush_or_drop_output() -> None:
+    """Python would complain on exit of what it cannot write."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _quiet_writer_threads() -> Iterator[None]:
+    """TensorBoard writes on a thread of its own, which would print a traceback. Our next write reports the disk."""
+    earlier = threading.excepthook
+    threading.excepthook = lambda failure: None if full_disk(failure.exc_value) else earlier(failure)
+    try:
+        yield
+    finally:
+        threading.excepthook = earlier
 
 
 def _lines(message: str) -> str:

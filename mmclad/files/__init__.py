@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import io
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -9,11 +10,31 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from mmclad.errors import InputError
+from mmclad.errors import InputError, reporting_full_disk
 
 MAX_JSON_BYTES = 2 * 2**30
 MAX_TEXT_BYTES = 256 * 2**20
 PARTIAL_SUFFIX = '.partial'
+
+
+class _StrictFile(io.FileIO):
+    """Notes a failed write, which torch would report as a mistake of its own."""
+
+    failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError as error:
+            self.failure = error
+            raise
+
+    def fileno(self) -> int:
+        """Pillow and NumPy would write to the descriptor directly, and miss or misreport a write that falls short."""
+        raise io.UnsupportedOperation('fileno')
+
+    def sync(self) -> None:
+        os.fsync(super().fileno())
 
 
 @contextmanager
@@ -21,29 +42,40 @@ def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
     """Write to a side file that replaces ``path`` once it is whole and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f'.{path.name}.{os.getpid()}{PARTIAL_SUFFIX}')
+    raw = _StrictFile(partial, 'w')
     try:
-        with partial.open('wb') as file:
+        with io.BufferedWriter(raw) as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            raw.sync()
         partial.replace(path)
+    except Exception as error:
+        if raw.failure:
+            raise OSError(raw.failure.errno, raw.failure.strerror, str(path)) from error
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
 @contextmanager
 def writing_to(path: Path, flag: str) -> Iterator[None]:
-    """Report a failed write as a mistake in the place that the user chose with ``flag``."""
+    """Report a failed write as a full disk, or else as a mistake in the place that the user chose with ``flag``."""
     try:
-        yield
+        with reporting_full_disk():
+            yield
     except OSError as error:
         raise InputError(f'Cannot write to {path}: {error.strerror}. Choose another {flag}.') from error
 
 
-def write_text(path: Path, text: str) -> None:
-    """Write UTF-8 text atomically."""
+def write_bytes(path: Path, content: bytes) -> None:
+    """Write bytes atomically."""
     with atomic_writer(path) as file:
-        file.write(text.encode())
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically. A file name that is no text is escaped, and reads back the same from JSON."""
+    write_bytes(path, text.encode(errors='backslashreplace'))
 
 
 def write_json(path: Path, content: Any, indent: int | None = None) -> None:

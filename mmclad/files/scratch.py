@@ -26,7 +26,7 @@ _LOCK = '.lock'
 _NEARLY_FULL = 2**20
 
 _open: 'weakref.WeakSet[Scratch]' = weakref.WeakSet()
-_kept: dict[Path, '_SharedScratch'] = {}
+_kept: dict[Path | str, tuple['Scratch', bool]] = {}  # with whether a command asked for it
 _commands: list[object] = []
 
 
@@ -90,7 +90,6 @@ class _SharedScratch(Scratch):
 
     def __init__(self, folder: Path) -> None:
         self._hold(folder)
-        self.is_for_command = bool(_commands)
 
 
 def cache_folder(name: str) -> Path:
@@ -103,13 +102,20 @@ def archive_folder(name: str) -> Path:
     folder = cache_folder('archives') / name
     if folder not in _kept:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        _kept[folder] = _SharedScratch(folder)
+        _kept[folder] = _SharedScratch(folder), bool(_commands)
     return folder
+
+
+def command_folder(name: str) -> Path:
+    """A private folder that is the same for the same name, and goes when the command ends, or else the process."""
+    if name not in _kept:
+        _kept[name] = Scratch(), bool(_commands)
+    return _kept[name][0].path
 
 
 @contextmanager
 def command_scope() -> Iterator[None]:
-    """The life of one command, which removes what killed ones left, and at its end the archives that it unpacked."""
+    """The life of one command, which removes what killed ones left, and at its end the folders that it asked for."""
     if not _commands:
         with suppress(OSError):
             remove_abandoned(Path(tempfile.gettempdir()))
@@ -122,9 +128,10 @@ def command_scope() -> Iterator[None]:
         yield
     finally:
         _commands.remove(command)
-        for folder, scratch in list(_kept.items()):
-            if scratch.is_for_command and not _commands:
-                _kept.pop(folder).remove()
+        for key, (scratch, is_for_command) in list(_kept.items()):
+            if is_for_command and not _commands:
+                del _kept[key]
+                scratch.remove()
 
 
 def remove_abandoned(place: Path) -> None:

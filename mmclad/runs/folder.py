@@ -2,7 +2,10 @@
 
 import errno
 import fcntl
+import hashlib
+import logging
 import os
+import re
 import shutil
 import socket
 import uuid
@@ -15,12 +18,24 @@ from typing import Any
 from mmclad.config.experiment import Experiment, experiment_of
 from mmclad.config.schema import Settings
 from mmclad.errors import InputError, as_input_error, listing
-from mmclad.files import PARTIAL_SUFFIX, check_format, portable_path, read_json, write_json, write_text
+from mmclad.files import PARTIAL_SUFFIX, check_format, portable_path, read_json, write_json, write_text, writing_to
 from mmclad.runs.imports import check_imports
 from mmclad.runs.stored_config import read_config, read_literal_config, write_config
 
+logger = logging.getLogger(__name__)
+
 RUN_FORMAT = 3  # format 1 had no config.json, and format 2 held out images whose near-duplicates it trained on
 RESULTS_FORMAT = 1
+
+_PARTIAL = re.compile(rf'\..+\.\d+{re.escape(PARTIAL_SUFFIX)}')
+# What a run may write before its first checkpoint.
+_WORK = re.compile(
+    r'(memory|check)/images/[0-9a-f]{32}(\.\w+)?|memory/memory\.json|continuous\.json|models/after-\d+\.pth'
+    r'|(check|predictions)/(after|domain|learned|trained|truth|unlabelled-test)(-\d+(-on-\d+)?)?\.(json|npz)'
+)
+_LOCK_START = re.compile(rb'process \d+ on ')
+_LOG_START = re.compile(rb'[\d-]+ [\d:,]+ DEBUG .*mmclad')
+_SEAL = '# Written by mmclad, with the checksum '
 
 
 @dataclass
@@ -58,6 +73,7 @@ class RunFolder:
         self.report = self.path / 'report.html'
         self.samples_file = self.predictions / 'truth.json'
         self._record = self.path / 'run.json'
+        self._lock = self.path / '.lock'
 
     def truth_file(self, column: int) -> Path:
         """The labels that a domain was scored against."""
@@ -108,12 +124,11 @@ class RunFolder:
     @contextmanager
     def claim(self, resume: bool) -> Iterator[None]:
         """Lock the folder for this job. It is refused if another job has it, or if work in it would be lost."""
+        self.check_is_ours()
         is_new = not self.path.exists()
-        try:
+        with writing_to(self.path, '--work-dir'):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / '.lock').open('a+')
-        except OSError as error:
-            raise InputError(f'Cannot write to {self.path}: {error.strerror}. Choose another --work-dir.') from error
+            lock = self._lock.open('a+')
         with lock:
             # The system frees this kind of lock when its process dies, and loader workers do not inherit it.
             try:
@@ -130,9 +145,10 @@ class RunFolder:
             lock.truncate(0)
             lock.write(f'process {os.getpid()} on {socket.gethostname()}')
             lock.flush()
-            self._refuse_to_overwrite(resume)
-            for partial in self.path.rglob(f'.*{PARTIAL_SUFFIX}') if self._record.is_file() else ():
-                partial.unlink()
+            if self.has_progress and not resume:
+                raise InputError(f'{self.path} already holds a run. Go on with --resume, or choose another --work-dir.')
+            if self._has_record:
+                self._remove_leftovers()
             try:
                 yield
             except InputError:
@@ -140,21 +156,52 @@ class RunFolder:
                     shutil.rmtree(self.path, ignore_errors=True)
                 raise
 
-    def _refuse_to_overwrite(self, resume: bool) -> None:
-        if not self._record.is_file():
-            ours = [path for path in vars(self).values() if path not in (self.path, self.logs, self.samples_file)]
-            ours.append(self.task_model(0).parent)
-            if taken := [path.name for path in ours if path.exists()]:
-                raise InputError(f'{self.path} is no mmclad run, but has {listing(taken)}. Choose another --work-dir.')
-        elif self.has_progress and not resume:
-            raise InputError(f'{self.path} already holds a run. Go on with --resume, or choose another --work-dir.')
+    def check_is_ours(self) -> None:
+        """Refuse a folder that is no run, and has a file of the user's where a run would write."""
+        if self._has_record:
+            return
+        shared = (self.path, self.logs, self.samples_file, self._lock)
+        ours = [*(path for path in vars(self).values() if path not in shared), self.task_model(0).parent]
+        taken = [path for path in ours if os.path.lexists(path)]
+        # A run that was refused before its first step leaves these two, and no record.
+        for path, start in ((self._lock, _LOCK_START), (self.logs / 'train.log', _LOG_START)):
+            if os.path.lexists(path) and not _starts_as(path, start):
+                taken.append(path)
+        if taken:
+            names = listing(path.relative_to(self.path) for path in taken)
+            raise InputError(f'{self.path} is no mmclad run, but has {names}. Choose another --work-dir.')
+
+    @property
+    def _has_record(self) -> bool:
+        """Whether mmclad wrote the folder's ``run.json``. Other tools use that name too."""
+        try:
+            content = read_json(self._record)
+        except InputError:
+            return False
+        return isinstance(content, dict) and content.keys() >= {'format', 'steps', 'annotation_hashes', 'id'}
+
+    def _remove_leftovers(self) -> None:
+        """Half-written files, and all of a start that reached no checkpoint, which may have had another config."""
+        starts_afresh = not self.has_progress
+        stores = [self.checkpoints, self.predictions, self.memory, self.check, self.task_model(0).parent]
+        for path in [*self.path.glob('*'), *(path for store in stores for path in store.rglob('*'))]:
+            name = path.relative_to(self.path).as_posix()
+            if _PARTIAL.fullmatch(path.name) or (starts_afresh and _WORK.fullmatch(name)):
+                path.unlink()
 
     def begin(self, experiment: Experiment, record: RunRecord) -> None:
         """Store the record and the config, before the first step."""
         self.write_record(record)
         config = experiment.as_config()
         write_config(self._stored_config, config)
-        write_text(self.config, config.pretty_text)
+        if self._is_config_edited():
+            logger.info('%s was edited, and is left as it is. The run goes by config.json.', self.config)
+        else:
+            write_text(self.config, _sealed(config.pretty_text))
+
+    def _is_config_edited(self) -> bool:
+        text = self.config.read_text('utf-8', 'replace') if self.config.is_file() else ''
+        return _SEAL in text and _sealed(text.partition('\n')[2]) != text
 
     def write_record(self, record: RunRecord) -> None:
         """Write ``run.json``."""
@@ -194,8 +241,22 @@ class RunFolder:
     def read_results(self) -> dict[str, Any]:
         """The results of a finished run."""
         if not self.is_finished:
-            advice = 'Finish it with --resume.' if self._record.is_file() else 'Give the --work-dir of a run.'
+            advice = 'Finish it with --resume.' if self._has_record else 'Give the --work-dir of a run.'
             raise InputError(f'{self.path} is not a finished run: it has no {self.results.name}. {advice}')
         results = read_json(self.results)
         check_format(results, RESULTS_FORMAT, self.results)
         return results
+
+
+def _starts_as(path: Path, start: re.Pattern[bytes]) -> bool:
+    """Whether a file is empty or begins so."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open('rb') as file:
+        line = file.readline(1000)
+    return not line or bool(start.match(line))
+
+
+def _sealed(text: str) -> str:
+    """The text under a line that shows whether anyone has changed it."""
+    return f'{_SEAL}{hashlib.sha256(text.encode()).hexdigest()[:16]}\n{text}'

@@ -20,11 +20,16 @@ def check_labels(table: FrameTable, path: Path, is_reviewed: bool) -> list[str]:
             "They would pass that detector's mistakes off as the truth. Correct them in a labelling tool, and give its "
             'export. If a person has checked them already, add --reviewed or set scenario.reviewed.'
         )
+    if table.doubts and not is_reviewed:
+        raise InputError(
+            f'{path}: {table.doubts[0]} Correct the labels. To see them, run mmclad inspect with --reviewed --draw '
+            'DIR. If they are right, add --reviewed or set scenario.reviewed.'
+        )
     if '' in table.classes and any(table.classes.index('') in frame.labels for frame in table.frames):
         raise InputError(f'{path} has boxes of a class without a name. Give it one.')
     # The boxes of a measured frame were fractions or percentages by right.
     boxes = [frame.boxes for frame in table.frames if not frame.is_measured]
-    warnings = [*table.warnings, *(check_pixels(np.concatenate(boxes), path) if boxes else ())]
+    warnings = [*table.warnings, *table.doubts, *(check_pixels(np.concatenate(boxes), path) if boxes else ())]
     warnings += [] if is_reviewed else check_reviewed(table, path)
     return [f'{path}: {warning}' for warning in warnings]
 
