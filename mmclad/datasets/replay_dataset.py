@@ -1,5 +1,6 @@
 """Joins a memory and unlabelled images to a dataset, and marks where each image is from."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ class ReplayDataset(Dataset[PackedImage]):
         self.dataset, self.memory = DATASETS.build(dataset), DATASETS.build(memory)
         self.unlabelled = DATASETS.build(unlabelled) if unlabelled else ()
         self._sources: list[Any] = [self.dataset, self.memory, *([self.unlabelled] if unlabelled else [])]
+        self._separate_pipelines()
         self.metainfo = self.dataset.metainfo
         new, old = (list(part.metainfo['classes']) for part in (self.dataset, self.memory))
         if new != old:
@@ -49,6 +51,13 @@ class ReplayDataset(Dataset[PackedImage]):
     def pipeline(self, pipeline: Any) -> None:
         for source in self._sources:
             source.pipeline = pipeline
+        self._separate_pipelines()
+
+    def _separate_pipelines(self) -> None:
+        """``CachedMosaic`` and ``CachedMixUp`` keep images, and would paste one source's into another's."""
+        for source in self._sources[1:]:
+            if hasattr(source, 'pipeline'):
+                source.pipeline = copy.deepcopy(source.pipeline)
 
     def get_data_info(self, idx: int) -> dict[str, Any]:
         """For samplers that group images by their shape."""

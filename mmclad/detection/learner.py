@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mmclad.methods import Batch, Method
 from mmclad.methods.distiller import Distiller
+from mmclad.methods.pixels import hide_ignored
 from mmclad.registry import MODELS
 
 
@@ -37,6 +38,7 @@ class DetectionLearner(BaseModel):
         for method in self.methods:
             if isinstance(method, Method):
                 method.prepare(batch)
+        hide_ignored(self.detector, batch)
         with ExitStack() as watching:
             for method in self.methods:
                 watching.enter_context(method.watch())

@@ -1,6 +1,6 @@
 """Makes the ``Task`` and ``HeldOut`` objects that methods are given."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from mmclad.detection.stages import Stage
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.precision import score
 from mmclad.methods import Batch, HeldOut, Task
+from mmclad.methods.pixels import hide_ignored
 from mmclad.seeding import derive_seed
 
 _DESCRIBED = 200  # frames that stand for a task without labels
@@ -32,7 +33,7 @@ class TaskMaker:
 
     detector: BaseDetector
     scorer: Scorer
-    train_pipeline: Transforms
+    train_pipeline: Callable[[], Transforms]
     seed: int
     on_images: OnImages
 
@@ -49,7 +50,7 @@ class TaskMaker:
             old_classes=old_classes,
             new_classes=plan.class_counts[stage.index] - old_classes,
             labelled=plan.labelled[stage.index],
-            batches=partial(self._batches, data.frames, seed),
+            batches=partial(self._labelled_batches, data.frames, seed),
             unlabelled=data.unlabelled,
             unlabelled_batches=partial(self._batches, data.unlabelled, seed),
         )
@@ -75,8 +76,13 @@ class TaskMaker:
         found = Detections.join(inference.detect(self.detector, frames, self.on_images))
         return score(frames, found, inference.classes, spec)[spec.metric]
 
+    def _labelled_batches(self, frames: Sequence[Frame], seed: int, count: int) -> Iterator[Batch]:
+        for batch in self._batches(frames, seed, count):
+            hide_ignored(self.detector, batch)
+            yield batch
+
     def _batches(self, frames: Sequence[Frame], seed: int, count: int) -> Iterator[Batch]:
-        dataset = FrameDataset(frames, self.scorer.inference.classes, self.train_pipeline)
+        dataset = FrameDataset(frames, self.scorer.inference.classes, self.train_pipeline())
         positions = np.random.default_rng(seed).permutation(len(frames))[:count].tolist()
         keys = [[SampleKey(position, derive_seed(seed, position))] for position in positions]
         with iterate(build_loader(dataset, keys, workers=0)) as batches:

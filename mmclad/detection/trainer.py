@@ -1,7 +1,6 @@
 """Trains a detector through the stages of a plan, with a new Runner for each."""
 
 import gc
-import logging
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -13,7 +12,6 @@ from torch.utils.data import DataLoader
 
 from mmclad.config.experiment import Experiment
 from mmclad.config.schema import ScenarioSpec
-from mmclad.config.walking import entries
 from mmclad.datasets.loading import Transforms, build_loader, build_pipeline
 from mmclad.detection.first_task import borrow_first_task
 from mmclad.detection.inference import Inference
@@ -28,6 +26,7 @@ from mmclad.engine.progress import TRAINING_COST, ProgressBar
 from mmclad.engine.trainer import Trainer
 from mmclad.errors import InputError
 from mmclad.methods import RunContext
+from mmclad.methods.pixels import loss_can_ignore
 from mmclad.models.growing import grown_model
 from mmclad.models.weights.downloads import locate
 from mmclad.registry import DATA_SAMPLERS, DATASETS, MODELS
@@ -35,8 +34,6 @@ from mmclad.runs.checkpoints import Checkpoint
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import check_stored_images
 from mmclad.seeding import derive_seed
-
-logger = logging.getLogger(__name__)
 
 
 class DetectionTrainer(Trainer[DetectionPlan]):
@@ -58,7 +55,6 @@ class DetectionTrainer(Trainer[DetectionPlan]):
     def __init__(self, experiment: Experiment, ranks: Ranks) -> None:
         self.methods, experiment = detection_methods(experiment)
         super().__init__(experiment, ranks)
-        self._can_ignore = any(keys[-1] == 'ignore_iof_thr' for keys, _ in entries(self.builder.config))
         self._plan_kind = plan_kind(self.settings)
         self._plan_kind.check_methods(self.methods)
 
@@ -74,8 +70,6 @@ class DetectionTrainer(Trainer[DetectionPlan]):
         for stage in plan.stages:
             if stage.data.unlabelled and not any(method.uses_unlabelled for method in self.methods):
                 raise InputError(f'No method learns from the unlabelled footage of "{stage.name}". Add MeanTeacher.')
-        if not self._can_ignore and any(frame.crowd.any() for stage in plan.stages for frame in stage.data.frames):
-            logger.warning('This detector cannot ignore boxes, so crowds and ignored regions are taught as background.')
         return plan
 
     def first_checkpoint(self) -> Checkpoint:
@@ -97,8 +91,9 @@ class DetectionTrainer(Trainer[DetectionPlan]):
                     raise InputError(f'The method {type(method).__name__} cannot learn new classes. Leave it out.')
             grown_model(self.builder, self.model, count)  # heads that cannot grow must not fail after a task
         classes, batch_size = self.settings.scenario.classes, self.settings.train_dataloader.batch_size
+        can_ignore = loss_can_ignore(self.model)
         run = RunContext(
-            self.model, classes, batch_size, self.folder.path, self.methods, self.ranks.on_main, self._can_ignore
+            self.model, classes, batch_size, self.folder.path, self.methods, self.ranks.on_main, can_ignore
         )
         set_up_methods(self.methods, run, start.methods, self.settings.seed)
         self.scorer.inference.try_out(self.model, self.scorer.frames[0])

@@ -30,7 +30,7 @@ class RunContext:
     methods: Sequence['Method']
     # Calls a function on the first rank alone, while the others wait. For writing files.
     on_main: Callable[[Callable[[], None]], None]
-    can_ignore: bool = True  # whether the detector's loss leaves out a sample's `ignored_instances`
+    can_ignore: bool = True  # whether the loss leaves out `ignored_instances`, which are otherwise painted over
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 import torch
-from mmdet.models import BaseDetector
+from mmdet.models import DETR, BaseDetector
 from mmdet.structures import DetDataSample
 from mmengine.dist import all_reduce, broadcast
 from mmengine.structures import InstanceData
@@ -18,8 +18,9 @@ from torchvision.transforms.v2.functional import gaussian_blur
 from mmclad.errors import InputError
 from mmclad.methods import Batch, Method, Task, TrainingData
 from mmclad.methods.base import Share
-from mmclad.methods.pixels import box_mask, hide, picture, unpadded
+from mmclad.methods.pixels import hide, picture, unpadded
 from mmclad.methods.teacher_labels import CONFIDENT, ClassThresholds, CollapseWatch, split_by_confidence
+from mmclad.models.hub.detector import HubDetector
 from mmclad.models.learning import is_statistic, learning_state
 from mmclad.registry import METHODS
 
@@ -42,7 +43,7 @@ class MeanTeacher(Method):
         share: How much of each batch is unlabelled. With 0 it is the control: augmentation and averaging alone.
         burn_in: The share of the steps that use labelled images alone, so that the teacher starts out better.
         precision: The share of a class's labels that should be right, as judged on the labelled images.
-        thresholds: The lowest and the highest score from which a class's boxes become labels.
+        thresholds: The lowest and the highest score from which a class's boxes become labels. At 1, none do.
     """
 
     idle_in_first_task = True
@@ -54,7 +55,7 @@ class MeanTeacher(Method):
         share: Share = 0.5,
         burn_in: Annotated[float, Field(ge=0, lt=1)] = 0.5,
         precision: Share = 0.8,
-        thresholds: tuple[Share, Share] = (0.4, 0.8),
+        thresholds: tuple[Share, Share] = (0.4, 1),
     ) -> None:
         if thresholds[0] > thresholds[1]:
             raise InputError(f'thresholds are the lowest and then the highest, and not {thresholds}.')
@@ -79,7 +80,8 @@ class MeanTeacher(Method):
             if index in unlabelled:
                 self._label(batch, index, found)
             else:
-                self._counts += self._thresholds.count(found, batch.samples[index].gt_instances)
+                sample = batch.samples[index]
+                self._counts += self._thresholds.count(found, sample.gt_instances, sample.get('ignored_instances'))
                 self._totals['checked'] += 1
         for index in range(len(batch.samples)):
             with picture(self.run.detector, batch, index) as pixels:
@@ -126,10 +128,10 @@ class MeanTeacher(Method):
         teacher.eval()
         if hasattr(teacher, 'forced_domain'):  # the router does not know the new domain yet
             teacher.forced_domain = len(teacher.adapters)
-        self._thresholds = ClassThresholds(len(self.run.classes), self._precision, self._limits)
+        self._thresholds = ClassThresholds(len(self.run.classes), self._precision, self._limits, _unproven(student))
         self._watch, self._has_labelled = CollapseWatch(**state.get('watch', {})), state.get('has_labelled', False)
         if state:
-            self._thresholds.histogram = state['histogram']
+            self._thresholds.restore(state['histogram'])
             for name, value in teacher.state_dict().items():
                 value.copy_(state['teacher'].get(name, value))
         self._counts, self._totals = torch.zeros_like(self._thresholds.histogram), dict.fromkeys(_TOTALS, 0)
@@ -151,8 +153,6 @@ class MeanTeacher(Method):
         image = unpadded(batch, index)
         if not len(sample.gt_instances):  # the teacher may be blind here, and all would be taught as background
             hide(image, torch.ones_like(image, dtype=torch.bool))
-        elif not self.run.can_ignore:
-            hide(image, box_mask(sample.ignored_instances.bboxes, image) & ~box_mask(sample.gt_instances.bboxes, image))
 
     def _take_counts(self) -> None:
         """Sum the step's counts over the ranks, so that all keep the same thresholds and stop together."""
@@ -163,6 +163,12 @@ class MeanTeacher(Method):
         self._counts, self._totals = torch.zeros_like(self._counts), dict.fromkeys(_TOTALS, 0)
         self._has_labelled |= labels > 0
         self._watch.add(unlabelled, confident)
+
+
+def _unproven(detector: BaseDetector) -> float:
+    """The threshold until labelled images tell. A softmax DETR learns to make light of "no object", and scores high."""
+    has_softmax = detector.family.has_background if isinstance(detector, HubDetector) else isinstance(detector, DETR)
+    return 0.96 if has_softmax else 0.8
 
 
 def strongly_augmented(pixels: Tensor) -> Tensor:

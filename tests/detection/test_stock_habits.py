@@ -2,7 +2,7 @@
 
 from mmengine.config import ConfigDict
 from probes import steps_seen
-from support import QUICK, annotations, edit, same_weights, small_config, train_arguments
+from support import QUICK, same_weights, train_arguments
 
 from mmclad.config.experiment import load_experiment
 
@@ -31,10 +31,3 @@ def test_a_hook_switches_the_pipeline_of_the_workers(mmclad, scenes, tmp_path):
 def test_an_assigner_that_can_ignore_boxes_does_so_without_being_told():
     config = load_experiment(QUICK, {'model.train_cfg.rcnn.assigner': ConfigDict(type='ATSSAssigner', topk=9)}).config
     assert config.model.train_cfg.rcnn.assigner.ignore_iof_thr == 0.5
-
-
-def test_a_detector_that_cannot_ignore_boxes_says_so(mmclad, own_scenes, tmp_path):
-    edit(annotations(own_scenes, 'train'), lambda content: content['annotations'][0].update(iscrowd=1))
-    options = [*CITY, f'model={small_config("detr_r50").to_dict()}', '--limit', 2]
-    done = mmclad(*train_arguments(own_scenes, tmp_path / 'run', *options))
-    assert (done.status, 'taught as background' in done.err) == (0, True)

@@ -34,11 +34,9 @@ def mixed_batch():
     return Batch.of_samples(inputs, samples)
 
 
-def set_up(*methods, detector, can_ignore=True, batch_size=2):
+def set_up(*methods, detector, batch_size=2):
     for method in methods:
-        method.run = SimpleNamespace(
-            detector=detector, classes=range(80), batch_size=batch_size, methods=methods, can_ignore=can_ignore
-        )
+        method.run = SimpleNamespace(detector=detector, classes=range(80), batch_size=batch_size, methods=methods)
         method.setup()
     return methods[-1], methods[0].training_data(TrainingData([], [0], unlabelled=[0]))
 
@@ -86,9 +84,56 @@ def test_a_threshold_is_where_the_teacher_is_precise_enough():
         [100, 0, 110, 10, 0.5, 1],  # one lucky box
     )
     thresholds.update(thresholds.count(found, objects), 1)
-    assert thresholds.values.tolist() == pytest.approx([0.6, 0.95, 0.95])
+    assert thresholds.values.tolist() == pytest.approx([0.6, 0.8, 0.8])
     assert thresholds.count(found, objects[:0]).sum((1, 2)).tolist() == [8, 0]
     assert not thresholds.count(found[:0], objects).any()
+
+
+def default_thresholds(name, scores, is_right):
+    """The thresholds after the teacher was tried on boxes of class 0 with these scores."""
+    method, _ = set_up(MeanTeacher(), detector=small_detector(name))
+    found = detections(*([20 * at, 0, 20 * at + 10, 10, score, 0] for at, score in enumerate(scores.tolist())))
+    method._thresholds.update(method._thresholds.count(found, found[is_right]), 1)
+    return found, method._thresholds.values
+
+
+@pytest.mark.parametrize('power', [2, 10, 80])
+def test_an_overconfident_teachers_labels_have_the_promised_precision(power):
+    draws = torch.rand(2, 2000, generator=torch.Generator().manual_seed(0))
+    scores = 1 - draws[0] ** 3
+    is_right = draws[1] < scores**power
+    is_right[scores > 0.99] &= draws[1][scores > 0.99] < 0.85
+    found, thresholds = default_thresholds('faster-rcnn_r50', scores, is_right)
+    labels, _ = split_by_confidence(found, thresholds)
+    assert len(labels) > 200
+    assert is_right[(labels.bboxes[:, 0] / 20).long()].float().mean() >= 0.8
+
+
+def test_a_teacher_that_is_never_precise_gives_no_labels_and_nor_do_its_rare_classes():
+    found, thresholds = default_thresholds('faster-rcnn_r50', torch.ones(40), torch.arange(40) % 2 == 0)
+    assert thresholds[:2].tolist() == [1, 1]
+    assert list(map(len, split_by_confidence(found, thresholds))) == [0, 40]
+
+
+@pytest.mark.parametrize(('name', 'least'), [('retinanet_r50', 0.8), ('detr_r50', 0.96)])
+def test_without_evidence_a_softmax_detr_needs_a_higher_score(name, least):
+    assert default_thresholds(name, torch.tensor([0.1]), torch.tensor([False]))[1].tolist() == pytest.approx(
+        [least] * 80
+    )
+
+
+def test_a_box_in_a_crowd_is_neither_right_nor_wrong():
+    found = detections([0, 0, 10, 10, 0.9, 0], [20, 0, 30, 10, 0.9, 0], [90, 0, 99, 10, 0.9, 0])
+    counts = ClassThresholds(1, 0.8, (0, 1)).count(found, found[:1], detections([0, 0, 50, 50, 1, 0]))
+    assert counts.sum((1, 2)).tolist() == [1, 1]
+
+
+def test_the_histogram_of_a_run_that_an_earlier_release_stopped_is_taken_up():
+    thresholds = ClassThresholds(1, 0.8, (0, 1))
+    stored = torch.zeros(2, 1, 50)
+    stored[1, 0, 30] = 20
+    thresholds.restore(stored)
+    assert thresholds.values.item() == pytest.approx(0.6)
 
 
 def test_doubtful_boxes_are_ignored_unless_they_would_cancel_a_label():
@@ -126,12 +171,11 @@ def test_the_teachers_labels_send_gradient_to_the_student_alone(name):
     assert all(weight.grad is None for weight in method._teacher.parameters())
 
 
-@pytest.mark.parametrize('can_ignore', [True, False])
-def test_a_detector_that_cannot_ignore_does_not_see_doubtful_boxes(detector, can_ignore):
-    method, _ = set_up(MeanTeacher(), detector=detector, can_ignore=can_ignore)
-    batch, before = mixed_batch(), mixed_batch().inputs
+def test_doubtful_boxes_are_ignored_and_a_frame_without_a_label_is_painted_over(detector):
+    method, _ = set_up(MeanTeacher(), detector=detector)
+    batch = mixed_batch()
     method._label(batch, 1, detections([0, 0, 10, 10, 0.95, 0], [8, 8, 30, 30, 0.7, 1]))
-    assert (batch.inputs != before).all(1).sum((1, 2)).tolist() == [0, 0 if can_ignore else 22 * 22 - 2 * 2]
+    assert batch.samples[1].ignored_instances.bboxes.tolist() == [[8, 8, 30, 30]]
     method._label(batch, 0, detections([8, 8, 30, 30, 0.7, 1]))
     assert batch.inputs[0].std((1, 2)).max() == 0  # a frame without a label is not taught as background
 

@@ -96,4 +96,4 @@ class MethodsHook(TrainerHook[DetectionTrainer]):
 
     def _task_maker(self, status: str) -> TaskMaker:
         trainer, on_images = self.trainer, self.trainer.on_images(status, is_counted=False)
-        return TaskMaker(trainer.model, trainer.scorer, trainer.train_pipeline(), trainer.settings.seed, on_images)
+        return TaskMaker(trainer.model, trainer.scorer, trainer.train_pipeline, trainer.settings.seed, on_images)

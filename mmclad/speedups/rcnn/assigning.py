@@ -31,7 +31,7 @@ def assign(assigner: MaxIoUAssigner, candidates: PaddedBoxes, labels: BatchLabel
             number = _last_claim(overlaps, objects.is_real[:, group], assigner.min_pos_iou)
             claimed = (first + number - 1).where(number > 0, claimed)
 
-    # As in MMDetection, an image without objects is all background, even in its ignored regions.
+    # As in MMDetection, an image without objects is all background. Its ignored regions have been painted over.
     is_empty = ~objects.is_real[:, :1]
     is_background = candidates.is_real.where(is_empty, ~is_out & (best_iou < assigner.neg_iou_thr))
     owners = torch.where(is_background, BACKGROUND, NEITHER)
