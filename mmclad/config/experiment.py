@@ -47,6 +47,8 @@ _FREE_ON_RESUME = (
     'stream.cache_dir',
     'scenario.data_root',
     'scenario.reviewed',
+    'scenario.keep_empty',
+    'gate',
     'checkpoint',
     'train_dataloader.num_workers',
     'test_dataloader.num_workers',

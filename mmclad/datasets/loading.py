@@ -49,7 +49,7 @@ def build_loader(dataset: Dataset[Any], batches: Iterable[Any], workers: int, pi
 @contextmanager
 def iterate(loader: DataLoader) -> Iterator[Iterator[list[PackedImage]]]:
     """The loader's batches. Its workers ignore stop signals, which the run handles, and end with the block."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGINT, signal.SIGTERM})
     try:
         batches = iter(loader)  # new processes inherit the mask
     finally:

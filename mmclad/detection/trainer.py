@@ -90,10 +90,15 @@ class DetectionTrainer(Trainer[DetectionPlan]):
                 if not method.learns_new_classes:
                     raise InputError(f'The method {type(method).__name__} cannot learn new classes. Leave it out.')
             grown_model(self.builder, self.model, count)  # heads that cannot grow must not fail after a task
-        classes, batch_size = self.settings.scenario.classes, self.settings.train_dataloader.batch_size
-        can_ignore = loss_can_ignore(self.model)
         run = RunContext(
-            self.model, classes, batch_size, self.folder.path, self.methods, self.ranks.on_main, can_ignore
+            detector=self.model,
+            classes=self.settings.scenario.classes,
+            batch_size=self.settings.train_dataloader.batch_size,
+            folder=self.folder.path,
+            methods=self.methods,
+            on_main=self.ranks.on_main,
+            can_ignore=loss_can_ignore(self.model),
+            keeps_images=self.settings.keep_images,
         )
         set_up_methods(self.methods, run, start.methods, self.settings.seed)
         self.scorer.inference.try_out(self.model, self.scorer.frames[0])

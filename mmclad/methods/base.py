@@ -31,6 +31,7 @@ class RunContext:
     # Calls a function on the first rank alone, while the others wait. For writing files.
     on_main: Callable[[Callable[[], None]], None]
     can_ignore: bool = True  # whether the loss leaves out `ignored_instances`, which are otherwise painted over
+    keeps_images: bool = True  # False under --no-images, which also forbids storing what is computed from an image
 
 
 @dataclass(frozen=True)

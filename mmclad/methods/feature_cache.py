@@ -1,7 +1,6 @@
 """Keeps a frozen encoder's output for each image on disk, so that later passes and runs do not compute it again."""
 
 import logging
-import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from mmclad.errors import InputError
 from mmclad.files import atomic_writer, portable_path
+from mmclad.files.scratch import cache_folder
 from mmclad.methods import Method, Task
 from mmclad.registry import METHODS
 
@@ -69,13 +69,14 @@ class FeatureCache(Method):
 
     @validate_call
     def __init__(self, folder: str | None = None, gigabytes: NonNegativeFloat = 20) -> None:
-        default = Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache', 'mmclad', 'features')
-        self._folder, self._gigabytes = portable_path(folder or str(default)), gigabytes
+        self._folder = portable_path(folder) if folder else cache_folder('features')
+        self._gigabytes = gigabytes
 
     def setup(self) -> None:
         if not getattr(self.run.detector, 'can_cache', False):
             raise InputError("It needs DETR as a HubDetector with frozen='encoder'. Leave it out of methods.")
-        self._store = FeatureStore(self._folder, self._gigabytes)
+        # Features say much of an image, so --no-images forbids them too.
+        self._store = FeatureStore(self._folder, self._gigabytes) if self.run.keeps_images else None
         self.run.detector.use_cache(self._store)
 
     def start_task(self, task: Task) -> None:

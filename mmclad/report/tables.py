@@ -44,6 +44,7 @@ def caption(results: Mapping[str, Any]) -> str:
     unit = 'images' if results['track'] == 'detection' else 'samples'
     notes = [
         results['origin'],
+        results.get('trained_on') and 'images that it trained on',
         results.get('interpolation') == 'voc' and 'all-point AP',
         results['run']['limit'] and f'a trial on {results["run"]["limit"]} {unit} a split',
     ]
@@ -58,7 +59,7 @@ def results_text(results: Mapping[str, Any]) -> str:
     summary, final = results['summary'], results['scores'][-1]
     if results['track'] == 'detection':
         figures, title = (*FIGURES, *STABILITY_FIGURES), 'final average by each metric'
-        others: dict[str, float] = {metric: sum(cell[metric] for cell in final) / len(final) for metric in METRIC_NAMES}
+        others = {metric: _mean([cell and cell[metric] for cell in final]) for metric in METRIC_NAMES}
     else:
         figures, title = ('amca', 'average', 'worst_drop'), 'final mean class accuracy by domain'
         others = {name: scores['mean_class_accuracy'] for name, scores in final['per_domain'].items()}
@@ -66,6 +67,12 @@ def results_text(results: Mapping[str, Any]) -> str:
     ending += [rules_text(results)] if RunKind.of(results).has_rules else []
     matrix = table(['after', *results['columns']], rows)
     return '\n'.join([printable(caption(results)), matrix, '', *map(printable, ending)])
+
+
+def _mean(scores: Sequence[float | None]) -> float | None:
+    """A domain without labels has no score."""
+    defined = [score for score in scores if score is not None]
+    return sum(defined) / len(defined) if defined else None
 
 
 def _named(figures: Mapping[str, float | None]) -> str:

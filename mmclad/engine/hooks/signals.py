@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a stop that loses nothing."""
+"""Turns SIGTERM, Ctrl-C and a closed terminal into a stop that loses nothing."""
 
 import signal
 from contextlib import AbstractContextManager
@@ -19,7 +19,7 @@ class StopSignalHook(TrainerHook[Trainer]):
     _received = 0
 
     def around_tasks(self) -> AbstractContextManager[None]:
-        return handling_signals([signal.SIGINT, signal.SIGTERM], self._note)
+        return handling_signals([signal.SIGHUP, signal.SIGINT, signal.SIGTERM], self._note)
 
     def before_task(self) -> None:
         self._stop_if_asked()
