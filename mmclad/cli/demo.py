@@ -3,12 +3,15 @@
 from argparse import ArgumentParser
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from mmclad.cli import train
 from mmclad.cli.demo_loop import show_loop
 from mmclad.demo.scenes import write_scenes, write_stream_scenes
-from mmclad.files import portable_path, writing_to
+from mmclad.files import portable_path
+from mmclad.files.outputs import Output
+from mmclad.report.exports import FORMATS, is_on_page
 from mmclad.report.page import write_report
 from mmclad.report.tables import table
 from mmclad.runs.folder import RunFolder
@@ -64,9 +67,14 @@ def run(work_dir: str, track: str, loop: bool) -> None:
         return
     folder, demo = portable_path(work_dir), _TRACKS[track]
     scenes, runs = folder / f'{demo.prefix}scenes', [RunFolder(folder / f'{demo.prefix}{name}') for name in demo.runs]
+    page = folder / f'{demo.prefix}report.html'
+    names = [page.name, *(page.with_suffix(f'.table.{suffix}').name for suffix in FORMATS)]
+    report = Output(folder, page.name, names, '--work-dir', partial(is_on_page, page=page))
+    for run_folder in runs:
+        run_folder.check_is_ours()
     if not (scenes / _LAST_WRITTEN).is_file():
-        with writing_to(folder, '--work-dir'):
-            demo.write(scenes)
+        with Output(scenes, 'mmclad-demo', flag='--work-dir').writing() as staged:
+            demo.write(staged)
 
     rows = []
     for (name, title), run_folder in zip(demo.runs.items(), runs, strict=True):
@@ -79,6 +87,7 @@ def run(work_dir: str, track: str, loop: bool) -> None:
         print()
         results = run_folder.read_results()
         rows.append([title, *(results['summary'][figure] for figure in demo.figures)])
-    write_report(runs, page := folder / f'{demo.prefix}report.html')
+    with report.writing() as staged:
+        write_report(runs, staged / page.name)
     print(table([f'{results["metric"]} on generated scenes', *demo.figures], rows))
     print(f'The report is in {page}')

@@ -3,9 +3,11 @@
 from argparse import ArgumentParser
 
 from mmclad.cli.every_flag import FOOTAGE_HELP, add_every_flag
-from mmclad.cli.threshold_flag import add_threshold_flag, check_min_score
+from mmclad.cli.threshold_flag import add_min_score, add_threshold_flag, check_min_score
+from mmclad.deploy.detectors import outside
 from mmclad.evaluation.operating_points import DEFAULT_MIN_SCORE
-from mmclad.files import portable_path, writing_to
+from mmclad.files import portable_path
+from mmclad.files.outputs import Output
 from mmclad.report.tables import table
 from mmclad.runs.folder import RunFolder
 
@@ -16,9 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('footage', nargs='+', metavar='FOOTAGE', help=FOOTAGE_HELP)
     parser.add_argument('--out', required=True, metavar='DIR')
     add_every_flag(parser)
-    parser.add_argument(
-        '--min-score', type=float, default=DEFAULT_MIN_SCORE, help='the least that is drawn (default: %(default)s)'
-    )
+    add_min_score(parser, 'the least score that is drawn')
     parser.add_argument('--no-pictures', dest='pictures', action='store_false', help='write the JSON alone')
     add_threshold_flag(parser)
 
@@ -28,24 +28,32 @@ def run(
     footage: list[str],
     out: str,
     every: float | None,
-    min_score: float,
+    min_score: float | None,
     pictures: bool,
     thresholds: str | None,
 ) -> None:
     """Find objects with a run's model, as JSON and drawn."""
     from mmclad.datasets.footage import Footage
-    from mmclad.deploy.predict import Predictor, write_predictions
+    from mmclad.deploy.predict import PICTURES, PREDICTIONS, Predictor, with_fallback, write_predictions
     from mmclad.deploy.thresholds import class_thresholds
 
     check_min_score(min_score)
-    place = portable_path(out)
-    stills = Footage(map(portable_path, footage), every, without=place / 'pictures')
-    predictor = Predictor(RunFolder(folder))
+    trained = RunFolder(folder)
+    place = outside(trained, out, '--out')
+    stills = Footage(map(portable_path, footage), every, without=place / PICTURES)
+    output = Output(place, 'mmclad-predict', [PREDICTIONS, PICTURES] if pictures else [PREDICTIONS])
+    predictor = Predictor(trained)
     least = dict.fromkeys(predictor.classes, 0.0)
     if thresholds:
-        chosen = class_thresholds(RunFolder(folder), thresholds)
-        least, min_score = {name: min_score if score is None else score for name, score in chosen.items()}, 0
+        chosen = class_thresholds(trained, thresholds)
+        least = with_fallback(chosen, DEFAULT_MIN_SCORE if min_score is None else min_score)
+        drawn_from = with_fallback(chosen, min_score)
         print(table(['class', 'threshold'], [[name, f'{score:.3f}'] for name, score in least.items()]))
-    with writing_to(place, '--out'), predictor.tuned_process():
-        images = write_predictions(predictor, stills, place, list(least.values()), min_score if pictures else None)
-    print(f'The boxes of {images} images are in {place / "predictions.json"}')
+    elif min_score is None and pictures:
+        drawn_from = with_fallback(class_thresholds(trained))
+    else:
+        drawn_from = dict.fromkeys(predictor.classes, min_score or 0.0)
+    with predictor.tuned_process():
+        drawn = list(drawn_from.values()) if pictures else None
+        images = write_predictions(predictor, stills, output, list(least.values()), drawn)
+    print(f'The boxes of {images} images are in {place / PREDICTIONS}')

@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 
 from mmclad.errors import InputError
 from mmclad.files import portable_path
+from mmclad.files.outputs import Output
 from mmclad.report.exports import as_text
 from mmclad.report.page import write_report
 from mmclad.runs.folder import RunFolder
@@ -24,6 +25,12 @@ def run(folders: list[str], out: str, baseline: str | None) -> None:
     if page.suffix.lower() not in ('.html', '.htm'):
         raise InputError(f'--out names the page to write, so it must end in .html, and is {page}.')
     named = map(RunFolder, [baseline, *folders] if baseline else folders)
-    if comparison := write_report(list({folder.path.resolve(): folder for folder in named}.values()), page):
-        print(as_text(comparison))
+    runs = list({folder.path.resolve(): folder for folder in named}.values())
+    if len(runs) == 1 and page.resolve() == runs[0].report.resolve():  # the run's own
+        write_report(runs, page)
+    else:
+        with Output(page.parent, page.name, [page.name]).writing() as staged:
+            comparison = write_report(runs, staged / page.name)
+        if comparison:
+            print(as_text(comparison))
     print(f'The report is in {page}')

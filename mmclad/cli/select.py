@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 
 from mmclad.cli.every_flag import FOOTAGE_HELP, add_every_flag
 from mmclad.cli.flags import add_json, add_list, positive_int, print_json
-from mmclad.cli.threshold_flag import check_min_score
+from mmclad.cli.threshold_flag import add_min_score, check_min_score
 from mmclad.deploy.data_flags import pairs
 from mmclad.deploy.detectors import outside
 from mmclad.errors import listing, printable
-from mmclad.evaluation.operating_points import DEFAULT_MIN_SCORE
 from mmclad.files import portable_path
 from mmclad.runs.folder import RunFolder
 
@@ -26,9 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('--count', required=True, type=positive_int, metavar='N', help='how many frames to pick')
     parser.add_argument('--out', required=True, metavar='DIR', help='where the frames and their pre-labels go')
     add_every_flag(parser)
-    parser.add_argument(
-        '--min-score', type=float, default=DEFAULT_MIN_SCORE, help='the least of a pre-label (default: %(default)s)'
-    )
+    add_min_score(parser, 'the least score of a pre-label')
     add_list(parser, '--check-data', 'DOMAIN=PATH', 'footage of a domain of which the run keeps no images')
     add_json(parser)
 
@@ -39,7 +36,7 @@ def run(
     count: int,
     out: str,
     every: float | None,
-    min_score: float,
+    min_score: float | None,
     check_data: list[str],
     as_json: bool,
 ) -> None:

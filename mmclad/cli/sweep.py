@@ -64,10 +64,11 @@ def run(
     workers = ClusterWorkers(jobs, executor, parse_options(executor_options), root) if executor else Workers(jobs)
     from mmclad.studies.scheduling import Scheduler  # only now, so that a mistake shows before torch has loaded
     from mmclad.studies.sweep import failed_runs, run_sweep
-    from mmclad.studies.tables import write_tables
+    from mmclad.studies.tables import tables_output, write_tables
 
+    output = tables_output(root)
     studies = run_sweep(candidates, seeds, root, Scheduler(workers, imports), judge_by)
-    for comparison in write_tables(studies, root):
+    for comparison in write_tables(studies, output):
         print(as_text(comparison, has_caption=True), end='\n\n')
     print(f'The tables and report.html are in {root}')
     if failed := failed_runs(studies):

@@ -13,7 +13,12 @@ def add_threshold_flag(parser: ArgumentParser, summary: str = _HELP) -> None:
     parser.add_argument('--thresholds', nargs='?', const=BEST_F1, metavar='RULE', help=summary)
 
 
-def check_min_score(min_score: float) -> None:
+def add_min_score(parser: ArgumentParser, summary: str) -> None:
+    """Declare ``--min-score``. Its value is None without the flag."""
+    parser.add_argument('--min-score', type=float, help=f"{summary} (default: the run's threshold for each class)")
+
+
+def check_min_score(min_score: float | None) -> None:
     """Refuse a ``--min-score`` that is no score, such as a percentage."""
-    if not 0 <= min_score <= 1:
+    if min_score is not None and not 0 <= min_score <= 1:
         raise InputError(f'--min-score must be from 0 to 1, and is {min_score:g}.')

@@ -1,19 +1,39 @@
-"""Draws boxes on images."""
+"""Draws boxes on images, and recognises such pictures, which must never be learned from or scored on."""
 
 import base64
 import io
+import json
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+import numpy as np
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
+from mmclad.datasets.frames import FrameTable
 from mmclad.datasets.images import open_rgb
-from mmclad.files import atomic_writer
+from mmclad.errors import InputError, listing
+from mmclad.files import atomic_writer, sha256
 
 # Okabe and Ito's, which stay distinct for the colour-blind.
 COLOURS = ('#0072b2', '#d55e00', '#009e73', '#cc79a7', '#e69f00', '#56b4e9', '#b8a800', '#7f7f7f')
 GREY = -1  # as a label
+
+PICTURE_FORMAT = 1
+_QUALITY = 90
+# A picture's JPEG comment starts so, and goes on with JSON that names the original.
+_COMMENT = b'Boxes drawn by mmclad '
+# The start of the quantisation table that Pillow writes at that quality.
+_OUR_TABLE = b'\xff\xdb\x00\x43\x00\x03\x02\x02\x03\x02\x02\x03\x03\x03\x03\x04\x03\x03\x04\x05\x08\x05\x05\x04\x04'
+# How many images without the comment are searched for captions: of those with that table, and of the others.
+_SEARCHED = 16, 3
+# A caption's " 0." correlates with its template by 0.99, and look-alikes in photos by up to 0.7.
+_LEAST_CORRELATION = 0.95
+_MOST_COLOUR_GAP = 30  # JPEG smears the colours around a caption into it
+_LEAST_CONTRAST = 12
 
 
 @dataclass(frozen=True)
@@ -25,19 +45,121 @@ class Mark:
     text: str
 
 
-def draw(image: Path, marks: Sequence[Mark], out: Path) -> None:
-    """Save an image as a JPEG with boxes drawn on it."""
+def draw(image: Path, marks: Sequence[Mark], out: Path, original: str | None = None) -> None:
+    """Save an image as a JPEG with boxes drawn on it. ``original`` is the image's path from the picture's folder."""
     picture = open_rgb(image)
-    canvas, line = ImageDraw.Draw(picture), max(round(min(picture.size) / 360), 1)
-    font = ImageFont.load_default(9 + 3 * line)
+    canvas = ImageDraw.Draw(picture)
+    line = _line_width(picture)
+    font = _font(line)
     for mark in marks:
         (x, y, width, height), colour = mark.box, COLOURS[mark.label % len(COLOURS)]
         canvas.rectangle((x, y, x + max(width, 0), y + max(height, 0)), outline=colour, width=line)
         corner = x, max(y - 11 - 3 * line, 0)
         canvas.rectangle(canvas.textbbox(corner, mark.text, font), fill=colour)
         canvas.text(corner, mark.text, 'white', font)
+    note = dict(format=PICTURE_FORMAT, original=original, sha256=original and sha256(image))
     with atomic_writer(out) as file:
-        picture.save(file, 'JPEG', quality=90)
+        picture.save(file, 'JPEG', quality=_QUALITY, comment=_COMMENT + json.dumps(note).encode())
+
+
+def drawn_among(images: Sequence[Path]) -> list[Path]:
+    """The images that mmclad drew boxes on.
+
+    They are known by their comment. Pictures of the first releases have none, and a tool may strip it, so some images
+    are searched for the captions of ``predict``. If one has them, all are searched.
+    """
+    drawn = set()
+    suspects: list[Path] = []
+    others: list[Path] = []
+    for image in images:
+        start = _start_of(image)
+        if _COMMENT in start:
+            drawn.add(image)
+        elif start:
+            (suspects if _OUR_TABLE in start else others).append(image)
+    for group, count in zip((suspects, others), _SEARCHED, strict=True):
+        if any(map(_has_caption, group[:: -(-len(group) // count) or 1])):
+            drawn.update(filter(_has_caption, group))
+    return [image for image in images if image in drawn]
+
+
+def with_originals(table: FrameTable, labels: Path) -> FrameTable:
+    """The table with the original in the place of each drawn picture. Refuses a picture whose original is not found."""
+    originals = {picture: _original_of(picture) for picture in drawn_among([frame.path for frame in table.frames])}
+    if lost := [picture for picture, original in originals.items() if original is None]:
+        raise InputError(
+            f'{len(lost)} images of {labels} are pictures with boxes drawn on them: {listing(lost, 3)}. A model would '
+            'learn the drawings. Name the folder of the original images with --images, or get clean frames of a video '
+            'from mmclad select.'
+        )
+    if not originals:
+        return table
+    frames = [replace(frame, path=originals.get(frame.path) or frame.path) for frame in table.frames]
+    note = f'{len(originals)} images have boxes drawn on them, so their originals are used.'
+    return replace(table, frames=frames, warnings=[*table.warnings, note])
+
+
+def _start_of(image: Path) -> bytes:
+    try:
+        descriptor = os.open(image, os.O_RDONLY)
+    except (OSError, ValueError):
+        return b''
+    try:
+        return os.read(descriptor, 256)
+    except OSError:
+        return b''
+    finally:
+        os.close(descriptor)
+
+
+def _original_of(picture: Path) -> Path | None:
+    with suppress(OSError, ValueError, KeyError, TypeError, InputError), Image.open(picture) as opened:
+        note = json.loads(opened.info['comment'].removeprefix(_COMMENT))
+        original = (picture.resolve().parent / note['original']).resolve()
+        if note['format'] <= PICTURE_FORMAT and original.is_file() and sha256(original) == note['sha256']:
+            return original
+    return None
+
+
+def _has_caption(image: Path) -> bool:
+    """Whether the start of a score stands somewhere in our font, in white on one of our colours."""
+    import cv2  # only now, so that commands that read no image start sooner
+
+    try:
+        picture = open_rgb(image)
+    except InputError:
+        return False
+    template = _score_template(_line_width(picture))
+    height, width = template.shape
+    if picture.width < width or picture.height < height:
+        return False
+    correlations = cv2.matchTemplate(np.asarray(picture.convert('L')), template, cv2.TM_CCOEFF_NORMED)
+    # Not grey, since a camera may print white numbers over the road.
+    ink = template.mean() / 255
+    expected = np.array([ImageColor.getrgb(colour) for colour in COLOURS[:GREY]]) * (1 - ink) + 255 * ink
+    for top, left in np.argwhere(correlations >= _LEAST_CORRELATION)[:100]:
+        patch = np.asarray(picture.crop((left, top, left + width, top + height)))
+        is_printed = patch.std((0, 1)).mean() > _LEAST_CONTRAST  # a flat patch correlates with anything
+        if is_printed and np.abs(patch.mean((0, 1)) - expected).max(1).min() <= _MOST_COLOUR_GAP:
+            return True
+    return False
+
+
+@cache
+def _score_template(line: int) -> np.ndarray:
+    left, top, right, bottom = map(int, _font(line).getbbox(' 0.'))
+    template = Image.new('L', (right - left, bottom - top))
+    ImageDraw.Draw(template).text((-left, -top), ' 0.', 255, _font(line))
+    return np.asarray(template)
+
+
+def _line_width(picture: Image.Image) -> int:
+    return max(round(min(picture.size) / 360), 1)
+
+
+@cache
+def _font(line: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(9 + 3 * line)
 
 
 def drawn_name(name: Path) -> Path:

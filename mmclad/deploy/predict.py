@@ -1,13 +1,14 @@
 """Runs a finished run's detector on any footage."""
 
 import json
+import os
 import shutil
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile
 from typing import IO, Any
 
 import cv2
@@ -27,6 +28,8 @@ from mmclad.engine.threads import sharing_cores
 from mmclad.evaluation.detections import ImageDetections
 from mmclad.evaluation.metric import image_detections
 from mmclad.files import atomic_writer
+from mmclad.files.outputs import Output
+from mmclad.files.scratch import Scratch
 from mmclad.models.adapters.router import scene_features
 from mmclad.models.building import ModelBuilder
 from mmclad.runs.folder import RunFolder
@@ -34,6 +37,9 @@ from mmclad.speedups.switches import tune_process
 
 # A chunk is long enough to be worth starting the loader's workers for.
 _CHUNK_STILLS, _CHUNK_BYTES = 512, 512 * 2**20
+PREDICTIONS = 'predictions.json'
+PICTURES = 'pictures'
+_LEAST_FALLBACK = 0.5
 
 
 class Predictor:
@@ -73,12 +79,12 @@ class Predictor:
         self._inference.run(self._detector, _frames(images), both, on_images)
         return results
 
-    def chunks(self, stills: Iterable[Still], scratch: Path) -> Generator[tuple[list[Still], list[Path]]]:
+    def chunks(self, stills: Iterable[Still]) -> Generator[tuple[list[Still], list[Path]]]:
         """Some stills at a time, with an image file of each, since that is what a config's pipeline loads.
 
-        Frames of videos are written without loss to a hidden folder in ``scratch``. The next chunk replaces them.
+        Frames of videos are written without loss to a scratch folder. The next chunk replaces them.
         """
-        with TemporaryDirectory(prefix='.frames-', dir=scratch) as folder:
+        with Scratch() as folder:
             chunk: list[Still] = []
             images, written = [], 0
             for still in stills:
@@ -100,19 +106,31 @@ class Predictor:
         return own(inputs) if own else scene_features(self._detector.backbone, inputs)
 
 
+def fallback_threshold(thresholds: Mapping[str, float | None]) -> float:
+    """For a class without a threshold. Such a class is rare or weak, so it gets the highest that any class needs."""
+    return max([_LEAST_FALLBACK, *(score for score in thresholds.values() if score is not None)])
+
+
+def with_fallback(thresholds: Mapping[str, float | None], fallback: float | None = None) -> dict[str, float]:
+    """A threshold for every class."""
+    fallback = fallback_threshold(thresholds) if fallback is None else fallback
+    return {name: fallback if score is None else score for name, score in thresholds.items()}
+
+
 def write_predictions(
-    predictor: Predictor, footage: Footage, out: Path, least: Sequence[float], drawn_from: float | None
+    predictor: Predictor, footage: Footage, output: Output, least: Sequence[float], drawn_from: Sequence[float] | None
 ) -> int:
     """Write the boxes that reach the ``least`` score of their class as COCO JSON, and give the number of images.
 
-    Pictures show the boxes from the score ``drawn_from`` up. None draws none. No box stays in memory.
+    Pictures show those that also reach their class's ``drawn_from``. None draws none. No box stays in memory.
     """
     classes, number, box_ids = predictor.classes, 0, count(1)
     with (
-        atomic_writer(out / 'predictions.json') as file,
+        output.writing() as out,
+        atomic_writer(out / PREDICTIONS) as file,
         TemporaryFile(dir=out) as annotations,
         closing(ProgressBar(footage.expected_stills)) as bar,
-        closing(predictor.chunks(footage, out)) as chunks,
+        closing(predictor.chunks(footage)) as chunks,
     ):
         file.write(b'{"images": [')
         for stills, images in chunks:
@@ -130,10 +148,13 @@ def write_predictions(
                     ids = dict(id=next(box_ids), image_id=number, category_id=label + 1)
                     record = dict(**ids, bbox=box, score=score, area=box[2] * box[3], iscrowd=0)
                     _append(annotations, record, is_first=ids['id'] == 1)
-                    if drawn_from is not None and score >= drawn_from:
+                    if drawn_from is not None and score >= drawn_from[label]:
                         marks.append(Mark(box, label, f'{classes[label]} {score:.2f}'))
                 if drawn_from is not None:
-                    draw(image, marks[::-1], out / 'pictures' / drawn_name(name))
+                    picture = PICTURES / drawn_name(name)
+                    place = (output.folder / picture).parent.resolve()
+                    original = os.path.relpath(image.resolve(), place) if still.number is None else None
+                    draw(image, marks[::-1], out / picture, original)
         file.write(b'], "annotations": [')
         annotations.seek(0)
         shutil.copyfileobj(annotations, file)
@@ -143,7 +164,8 @@ def write_predictions(
 
 
 def _append(file: IO[bytes], record: dict[str, Any], is_first: bool) -> None:
-    file.write(f'{"" if is_first else ", "}{json.dumps(record, ensure_ascii=False, allow_nan=False)}'.encode())
+    text = json.dumps(record, ensure_ascii=False, allow_nan=False)
+    file.write(f'{"" if is_first else ", "}{text}'.encode(errors='backslashreplace'))
 
 
 def _frames(images: Sequence[Path]) -> list[Frame]:

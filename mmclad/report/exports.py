@@ -1,17 +1,22 @@
 """Comparisons as CSV, Markdown and LaTeX. In each, users' names stay text."""
 
+import base64
+import codecs
 import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
 from mmclad.errors import printable
+from mmclad.files import read_bytes
 from mmclad.report.comparison import Comparison, Entry
 from mmclad.report.tables import interval_text, table
 from mmclad.report.variants import Variant
 
+_FOOTER = b'<footer>Written by mmclad '
 _WIDEST_CELL = 60  # on the terminal
 _LATEX = {
     '\\': r'\textbackslash{}',
@@ -119,3 +124,10 @@ def _entry_text(entry: Entry) -> str:
     text = f'{entry.mean:.1f}' + ('' if entry.deviation is None else f' ± {entry.deviation:.1f}')
     gap = entry.gap
     return f'{text} ({gap.difference:+.1f}; {interval_text(gap)})' if gap and gap.difference is not None else text
+
+
+def is_on_page(file: Path, page: Path) -> bool:
+    """Whether a file is that page of mmclad's, or a table as the page offers it. For output without a manifest."""
+    if not page.is_file() or _FOOTER not in (text := read_bytes(page)):
+        return False
+    return file == page or b',%b"' % base64.b64encode(codecs.BOM_UTF8 + read_bytes(file)) in text

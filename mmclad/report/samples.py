@@ -10,7 +10,7 @@ from mmclad.classification.crops import Crop
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.pictures import GREY, Mark, draw
 from mmclad.datasets.scenario import Split
-from mmclad.files import writing_to
+from mmclad.files.outputs import Output
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +53,9 @@ def _marks(frame: Frame, classes: Sequence[str]) -> list[Mark]:
 
 
 def _draw_all(chosen: Mapping[str, Mapping[Path, Sequence[Mark]]], out: Path) -> None:
-    with writing_to(out, '--draw'):
+    with Output(out, 'mmclad-inspect', flag='--draw').writing() as staged:
         for title, pictures in chosen.items():
             for number, (image, marks) in enumerate(pictures.items(), 1):
                 name = re.sub(r'[^\w-]+', '_', f'{title}-{number}-{image.stem}')  # a task's name is no path
-                draw(image, marks, out / f'{name:.80}.jpg')
+                draw(image, marks, staged / f'{name:.80}.jpg')
     logger.info('Drew %d images in %s.', sum(map(len, chosen.values())), out)

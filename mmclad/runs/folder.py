@@ -30,7 +30,7 @@ RESULTS_FORMAT = 1
 _PARTIAL = re.compile(rf'\..+\.\d+{re.escape(PARTIAL_SUFFIX)}')
 # What a run may write before its first checkpoint.
 _WORK = re.compile(
-    r'(memory|check)/images/[0-9a-f]{32}(\.\w+)?|memory/memory\.json|continuous\.json|models/after-\d+\.pth'
+    r'(memory|check)/images/[0-9a-f]{32}(\.\w+)?|memory/memory\.json|(continuous|gallery)\.json|models/after-\d+\.pth'
     r'|(check|predictions)/(after|domain|learned|trained|truth|unlabelled-test)(-\d+(-on-\d+)?)?\.(json|npz)'
 )
 _LOCK_START = re.compile(rb'process \d+ on ')

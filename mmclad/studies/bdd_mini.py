@@ -18,10 +18,11 @@ from mmclad.config.schema import SPLITS
 from mmclad.datasets.formats.finder import ImageFinder, files_under
 from mmclad.datasets.formats.json_files import read_jsons
 from mmclad.datasets.frames import Frame
-from mmclad.datasets.images import open_rgb
+from mmclad.datasets.images import open_rgb, read_header
 from mmclad.datasets.repairs import repaired
 from mmclad.errors import InputError, listing
 from mmclad.files import PARTIAL_SUFFIX, atomic_writer, read_json, write_json, writing_to
+from mmclad.files.outputs import Output
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +59,13 @@ def cut_sample(source: Path, out: Path) -> Cut:
     with writing_to(out, '--out'):
         _scale_images({image: targets[name] for name, image in to_scale.items() if not targets[name].is_file()}, out)
         kept = {name: frames[name] for name, target in targets.items() if target.is_file()}
-        contents = _annotations(splits, kept, classes)
+    contents = _annotations(splits, kept, classes)
+    by_file = {_annotation_file(out, split): content for split, content in contents.items()}
+    names_of_files = [file.relative_to(out).as_posix() for file in by_file]
+    output = Output(out, 'mmclad-prepare', names_of_files, is_ours=lambda file: _is_part_of(file, by_file[file]))
+    with output.writing() as staged:
         for split, content in contents.items():
-            write_json(_annotation_file(out, split), content)
+            write_json(_annotation_file(staged, split), content)
     for lack, names in dict(labels=splits.keys() - targets, image=targets.keys() - kept).items():
         if names:
             logger.warning(
@@ -73,8 +78,24 @@ def _annotation_file(out: Path, split: str) -> Path:
     return out / 'annotations' / f'instance_{split}.json'
 
 
-def _refuse_other_data(out: Path, names: Collection[str]) -> None:
-    ours = {f'{name}.jpg' for name in names}
+def _is_part_of(file: Path, content: Mapping[str, Any]) -> bool:
+    """Whether a label file says of each of its images just what the new one does, so that nobody has edited it."""
+    old = read_json(file)
+    images = old.get('images', [])
+    ids = {image.get('id') for image in images}
+
+    def boxes(labels: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return [dict(box, id=None) for box in labels.get('annotations', []) if box.get('image_id') in ids]
+
+    has_same_images = images == [image for image in content['images'] if image['id'] in ids]
+    return has_same_images and boxes(old) == boxes(content) and old.get('categories') == content['categories']
+
+
+def _refuse_other_data(out: Path, splits: Mapping[str, str]) -> None:
+    for image in (out / split / f'{name}.jpg' for name, split in splits.items()):
+        if (header := read_header(image)) and header.size != _SIZE:
+            raise InputError(f"{image} is not the sample's image of that name. Choose another --out.")
+    ours = {f'{name}.jpg' for name in splits}
     for path in filter(Path.is_file, (_annotation_file(out, split) for split in SPLITS)):
         content = read_json(path)
         images = content.get('images') if isinstance(content, dict) else None

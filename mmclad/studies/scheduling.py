@@ -67,7 +67,7 @@ class Scheduler:
         arguments = run.arguments(self._ready_lender(run), self._imports)
         with writing_to(run.output, '--work-dir'):
             run.output.parent.mkdir(parents=True, exist_ok=True)
-            with run.output.open('a', encoding='utf-8') as file:
+            with run.output.open('a', encoding='utf-8', errors='backslashreplace') as file:
                 print('$ mmclad', shlex.join(arguments), file=file)
                 output_start = file.tell()
         logger.info('Starting %s.', run.name)

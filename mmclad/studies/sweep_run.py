@@ -23,10 +23,11 @@ class SweepRun:
     """A candidate with one seed, scored on one split."""
 
     def __init__(self, candidate: Candidate, seed: int, split: str, root: Path) -> None:
-        """Refuses a folder that holds a run of another config."""
+        """Refuses a folder that holds a user's files, or a run of another config."""
         self.candidate, self.seed, self.split = candidate, seed, split
         self.name = (candidate.folder / (f'{split}-seed{seed}' if candidate.values else f'seed{seed}')).as_posix()
         self.folder = RunFolder(root / self.name)
+        self.folder.check_is_ours()
         self.output = self.folder.logs / 'output.log'
         self.failure: str | None = None
         self.first_task: FirstTask | None = None

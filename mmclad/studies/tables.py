@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmclad.files import write_text, writing_to
+from mmclad.files import read_bytes, write_text
+from mmclad.files.outputs import Output
 from mmclad.report.comparison import Comparison, final_scores, over_seeds
-from mmclad.report.exports import FORMATS
+from mmclad.report.exports import FORMATS, is_on_page
 from mmclad.report.page import render_page
 from mmclad.report.runs import FinishedRun
 from mmclad.report.tables import caption
@@ -15,8 +16,27 @@ from mmclad.studies.candidates import Candidate
 from mmclad.studies.published import PUBLISHED
 from mmclad.studies.sweep import Seeds, Study
 
+_PAGE = 'report.html'
+_FINAL = 'After the last task'
 
-def write_tables(studies: Sequence[Study], root: Path) -> list[Comparison]:
+
+def tables_output(root: Path) -> Output:
+    """The place of a sweep's tables and page. Refuses a folder in which the user has files of their names."""
+    page = root / _PAGE
+
+    def is_ours(file: Path) -> bool:
+        if file.stem != 'final':
+            return is_on_page(file, page)
+        # The page does not offer these, so they are known by their caption, or as empty tables.
+        content = read_bytes(file)
+        is_table = _FINAL.encode() in content or content == FORMATS[file.suffix[1:]]([]).encode()
+        return is_table and is_on_page(page, page)
+
+    names = [_PAGE, *(f'{stem}.{suffix}' for stem in ('table', 'final') for suffix in FORMATS)]
+    return Output(root, 'mmclad-sweep', names, '--work-dir', is_ours)
+
+
+def write_tables(studies: Sequence[Study], output: Output) -> list[Comparison]:
     """Write ``table.*``, ``final.*`` and ``report.html``, and give what is in the first."""
     by_scenario: dict[str, list[Study]] = defaultdict(list)
     for study in studies:
@@ -27,17 +47,17 @@ def write_tables(studies: Sequence[Study], root: Path) -> list[Comparison]:
         variants = list(map(_result, group))
         results.append(over_seeds(_caption(variants, track), track, variants))
         if any(variant.runs for variant in variants):
-            finals.append(final_scores(f'After the last task: {results[-1].caption}', variants))
+            finals.append(final_scores(f'{_FINAL}: {results[-1].caption}', variants))
         if tried := [_tried(runs, study) for study in group for runs in study.tuning]:
             title = f'The grid, judged by {group[0].judged_by}: {_caption(tried, track)}'
             grids.append(over_seeds(title, track, tried, has_gaps=False))
     shown = {run.name: FinishedRun(run.folder) for study in studies for run in study.final if run.is_finished}
-    page = render_page(root.resolve().name, [*results, *grids], list(shown.items()), finals)
-    with writing_to(root, '--work-dir'):
+    page = render_page(output.folder.resolve().name, [*results, *grids], list(shown.items()), finals)
+    with output.writing() as root:
         for suffix, text_of in FORMATS.items():
             write_text(root / f'table.{suffix}', text_of([*results, *grids]))
             write_text(root / f'final.{suffix}', text_of(finals))
-        write_text(root / 'report.html', page)
+        write_text(root / _PAGE, page)
     return [*results, *grids]
 
 

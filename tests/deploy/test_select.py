@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,12 +12,14 @@ import numpy as np
 import pytest
 from footage import export_footage
 from pycocotools.coco import COCO
-from support import read, train_arguments, write
+from support import edit, read, train_arguments, write
 from videos import write_video
 
 from mmclad.api import load_run
 from mmclad.cli import main
 from mmclad.datasets.footage import Footage, spool_footage
+from mmclad.datasets.formats.discovery import label_sets, read_labels
+from mmclad.datasets.formats.pre_labels import without_unreviewed
 from mmclad.deploy import predict
 from mmclad.deploy.selection.known import KnownImages
 from mmclad.runs.folder import RunFolder
@@ -104,10 +107,44 @@ def test_a_run_without_images_looks_for_its_data_or_is_supplied_with_some(mmclad
     assert json.loads(done.out)['novelty']['is_new'] is True
 
 
-def test_select_overwrites_nothing(refused, desk, picks):
+def test_select_replaces_its_own_picks_until_anyone_has_worked_on_them(mmclad, refused, desk, picks):
     arguments = ['select', desk / 'run', desk / 'night', '--count', 2, '--out']
-    assert 'may hold reviewed labels' in refused(*arguments, picks)
     assert 'within the run' in refused(*arguments, desk / 'run' / 'picks')
+    assert 'includes the selection' in refused('select', desk / 'run', picks, '--count', 1, '--out', picks)
+    export = cvat_export(picks, picks / 'export.zip', moved=6)
+    assert 'may hold reviewed labels' in refused(*arguments, picks)
+    export.unlink()
+    (picks / 'notes.txt').write_text('For the labellers')
+    assert mmclad(*arguments, picks).status == 0
+    names = [image['file_name'] for image in read(picks / 'annotations.json')['images']]
+    assert sorted(path.name for path in (picks / 'images').iterdir()) == sorted(names) and len(names) == 2
+    assert (picks / 'notes.txt').exists()
+    edit(picks / 'annotations.json', lambda content: content.update(annotations=[]))
+    assert 'already has annotations.json' in refused(*arguments, picks)
+
+
+def test_pre_labels_and_pictures_go_by_each_classs_threshold(mmclad, desk, tmp_path, monkeypatch):
+    everything = read(desk / 'picks/annotations.json')
+    classes = [category['name'] for category in everything['categories']]
+    boxes = [(classes[box['category_id'] - 1], box['score']) for box in everything['annotations']]
+    commonest = Counter(name for name, _ in boxes).most_common(1)[0][0]
+    scores = sorted({score for name, score in boxes if name == commonest})
+    thresholds = dict.fromkeys(classes) | {commonest: (scores[0] + scores[-1]) / 2}
+    for module in ('thresholds', 'selection.job'):
+        monkeypatch.setattr(f'mmclad.deploy.{module}.class_thresholds', lambda *_: thresholds)
+    assert mmclad('select', desk / 'run', desk / 'night drive.avi', '--count', 6, '--out', tmp_path).status == 0
+    kept = [score for name, score in boxes if score >= (thresholds[name] or 0.5)]
+    assert [box['score'] for box in read(tmp_path / 'annotations.json')['annotations']] == kept
+    assert 0 < len(kept) < len(boxes)
+
+    drawn = []
+    monkeypatch.setattr(predict, 'draw', lambda image, marks, *_: drawn.extend(marks))
+    for flags, least in (([], thresholds), (['--min-score', 1e-9], dict.fromkeys(classes, 1e-9))):
+        drawn.clear()
+        assert mmclad('predict', desk / 'run', desk / 'night', '--out', tmp_path, *flags).status == 0
+        found = read(tmp_path / 'predictions.json')['annotations']
+        wanted = [box['bbox'] for box in found if box['score'] >= (least[classes[box['category_id'] - 1]] or 0.5)]
+        assert len(found) == 40 and sorted(mark.box for mark in drawn) == sorted(wanted)
 
 
 def test_boxes_that_nobody_reviewed_are_refused_with_the_way_out(mmclad, refused, picks):
@@ -118,7 +155,21 @@ def test_boxes_that_nobody_reviewed_are_refused_with_the_way_out(mmclad, refused
     assert 'nobody seems to have reviewed' in refused('inspect', '--data', picks)
     assert boxes_read(mmclad, picks, '--reviewed') == 30
     cvat_export(picks, picks / 'export.zip', moved=4)
-    assert '2 images still have just their pre-labels' in mmclad('inspect', '--data', picks).err
+    table, _ = read_labels(label_sets(picks)[0], picks, picks)
+    assert [frame.id for frame in without_unreviewed(table).frames] == [1, 2, 3, 4]
+
+
+def test_pre_labels_are_known_in_a_zip_with_its_own_images_under_other_names(mmclad, refused, picks):
+    content = read(picks / 'annotations.json')
+    with zipfile.ZipFile('export.zip', 'w') as archive:
+        for image in content['images']:
+            archive.write(picks / 'images' / image['file_name'], f'{image["id"]}.jpg')
+            image['file_name'] = f'{image["id"]}.jpg'
+        boxes = [{key: box[key] for key in box if key != 'score'} for box in content['annotations']]
+        archive.writestr('labels.json', json.dumps(dict(content, info={}, annotations=boxes)))
+    shutil.rmtree(picks)
+    assert 'nobody seems to have reviewed' in refused('inspect', '--data', 'export.zip')
+    assert boxes_read(mmclad, 'export.zip', '--reviewed') == 30
 
 
 def test_the_export_of_cvat_goes_straight_into_an_update(mmclad, refused, desk, picks):

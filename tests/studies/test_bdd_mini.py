@@ -3,7 +3,7 @@ from collections import defaultdict
 
 import pytest
 from PIL import Image
-from support import read, shared, write
+from support import edit, read, shared, write
 
 from mmclad.studies.bdd_mini import FRAME_LIST
 
@@ -75,6 +75,17 @@ def test_missing_frames_are_counted_and_a_later_call_adds_only_those(mmclad, tmp
     assert '2 train, 1 val' in mmclad('prepare', 'bdd-mini', source, '--out', out).out
     assert (out / 'train' / first.name).stat().st_mtime_ns == written
     assert {path.name for path in (out / 'train').iterdir()} == {first.name, lost.name}
+
+
+@pytest.mark.parametrize('has_manifest', [True, False])
+def test_corrected_labels_are_not_replaced(mmclad, refused, tmp_path, has_manifest):
+    command = ['prepare', 'bdd-mini', download(tmp_path / 'source'), '--out', tmp_path / 'out']
+    for _ in range(2):
+        assert mmclad(*command).status == 0
+        if not has_manifest:
+            (tmp_path / 'out' / 'mmclad-prepare.manifest').unlink()
+    edit(tmp_path / 'out' / 'annotations' / 'instance_val.json', lambda content: content['annotations'].pop())
+    assert 'already has annotations/instance_val.json' in refused(*command)
 
 
 def test_a_wrong_source_or_target_is_refused(refused, tmp_path):

@@ -65,6 +65,12 @@ def test_a_first_task_is_trained_once_and_a_second_call_trains_nothing(mmclad, r
     assert [float(row['night']) for row in rows(tmp_path / 'final.csv')] == [each['matrix'][1][1] for each in results]
 
     assert (mmclad(*sweep).status, len(started), rows(tmp_path / 'table.csv')) == (0, 2, table)
+    (tmp_path / 'mmclad-sweep.manifest').unlink()  # as the first releases left the folder
+    assert mmclad(*sweep).status == 0
+    (tmp_path / 'mmclad-sweep.manifest').unlink()
+    (tmp_path / 'table.md').write_text('My remarks')
+    assert 'already has table.md,' in refused(*sweep)
+    (tmp_path / 'table.md').unlink()
     assert 'lr: 0.003 -> 0.1' in refused(*sweep, f'{RATE}=0.1')
 
 

@@ -30,7 +30,8 @@ def check_labels(table: FrameTable, path: Path, is_reviewed: bool) -> list[str]:
     # The boxes of a measured frame were fractions or percentages by right.
     boxes = [frame.boxes for frame in table.frames if not frame.is_measured]
     warnings = [*table.warnings, *table.doubts, *(check_pixels(np.concatenate(boxes), path) if boxes else ())]
-    warnings += [] if is_reviewed else check_reviewed(table, path)
+    if not is_reviewed:
+        check_reviewed(table, path)
     return [f'{path}: {warning}' for warning in warnings]
 
 

@@ -1,6 +1,14 @@
-"""The folder that ``select`` writes, as readers of labels meet it: its boxes are no labels until they are reviewed."""
+"""The folder that ``select`` writes, as readers of labels meet it: its boxes are no labels until they are reviewed.
 
-from collections.abc import Sequence
+CVAT exports untouched boxes without their scores, so they are known by their coordinates. For that, a copy of each
+selection's boxes is kept in the user's cache, since an export may come back with its own images and other names.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,16 +16,17 @@ import numpy as np
 from mmclad.datasets.formats.coco import read_coco
 from mmclad.datasets.frames import FIRST_NAME, Frame, FrameTable
 from mmclad.errors import InputError, listing
-from mmclad.files import MAX_JSON_BYTES, read_bytes
+from mmclad.files import MAX_JSON_BYTES, read_bytes, write_bytes
+from mmclad.files.scratch import cache_folder
 
 IMAGES, ANNOTATIONS = 'images', 'annotations.json'
 CVAT_LABELS, STUDIO_CONFIG, STUDIO_TASKS = 'cvat-labels.json', 'label-studio-config.xml', 'label-studio-tasks.json'
 NAMES = (IMAGES, ANNOTATIONS, CVAT_LABELS, STUDIO_CONFIG, STUDIO_TASKS)
 DESCRIPTION = 'Pre-labels by mmclad select'
-# A reviewer may well find a few boxes all right, but not this many.
-_TOO_MANY_UNCHANGED = 20
-# In pixels, since exports round.
+_REMEMBERED_SELECTIONS = 20
+# In pixels. Most exports round to a hundredth. Pascal VOC's has whole pixels, which only a name can tell from chance.
 _SAME = 0.06
+_SAME_IF_NAMED_ALIKE = 1.01
 
 
 def without_tool_files(files: Sequence[Path]) -> list[Path]:
@@ -36,37 +45,89 @@ def is_pre_labels(file: Path) -> bool:
     return b'"score"' in content or b'"bbox"' not in content
 
 
-def check_reviewed(table: FrameTable, path: Path) -> list[str]:
-    """Refuse an export that only repeats the pre-labels beside its images, and warn of one that partly does.
-
-    CVAT exports untouched boxes without their scores. Label Studio exports only what a person has submitted.
-    """
-    frames = [frame for frame in table.frames if FIRST_NAME not in frame.attributes]
-    # CVAT puts the images one folder deeper.
-    folders = dict.fromkeys(folder for frame in frames[:1] for folder in frame.path.absolute().parents[1:3])
-    if not (source := next(filter(is_pre_labels, (folder / ANNOTATIONS for folder in folders)), None)):
-        return []
-    offered = read_coco(source)
-    by_name = {frame.path.name: frame for frame in offered.frames}
-    labelled = [frame for frame in frames if len(frame.boxes)]
-    unchanged = [
-        frame
-        for frame in labelled
-        if frame.path.name in by_name and _is_same(frame, table.classes, by_name[frame.path.name], offered.classes)
-    ]
-    if len(unchanged) == len(labelled) and sum(len(frame.boxes) for frame in unchanged) >= _TOO_MANY_UNCHANGED:
+def remember(annotations: Path) -> None:
+    """Keep a copy of a selection's COCO file, which holds no pixels, in the place of the oldest."""
+    content = read_bytes(annotations, MAX_JSON_BYTES)
+    try:
+        write_bytes(_copies() / f'{hashlib.sha256(content).hexdigest()[:32]}.json', content)
+        for old in sorted(_copies().glob('*.json'), key=lambda file: file.stat().st_mtime)[:-_REMEMBERED_SELECTIONS]:
+            old.unlink()
+    except OSError as error:
         raise InputError(
-            f'Every box in {path} is still the pre-label that the model drew in {source}, so nobody seems to have '
-            'reviewed them. Correct them in the labelling tool, save, and export again. If a person has checked them '
-            'all, add --reviewed or set scenario.reviewed.'
+            f'Cannot keep a copy of the pre-labels in {_copies()}: {error.strerror}. Set XDG_CACHE_HOME to a folder '
+            'that can be written.'
+        ) from error
+
+
+def check_reviewed(table: FrameTable, path: Path) -> None:
+    """Refuse an export that only repeats pre-labels."""
+    if (untouched := _untouched(table)) and len(untouched) == sum(bool(len(frame.boxes)) for frame in table.frames):
+        raise InputError(
+            f'Every box in {path} is still the pre-label that the model drew for mmclad select, so nobody seems to '
+            'have reviewed them. Correct them in the labelling tool, save, and export again. If a person has checked '
+            'them all, add --reviewed or set scenario.reviewed.'
         )
-    names = listing((frame.path.name for frame in unchanged), 3)
-    return [f'{len(unchanged)} images still have just their pre-labels: {names}. Were they reviewed?'] * bool(unchanged)
+
+
+def without_unreviewed(table: FrameTable) -> FrameTable:
+    """The table without the images that still have just their pre-labels. If all do, ``check_reviewed`` refuses it."""
+    untouched = set() if table.scored_boxes else set(_untouched(table))
+    frames = [frame for frame in table.frames if frame not in untouched]
+    if not untouched or not any(len(frame.boxes) for frame in frames):
+        return table
+    names = listing(sorted(frame.path.name for frame in untouched), 3)
+    note = (
+        f'{len(untouched)} images still have just their pre-labels, and are left out: {names}. If a person found '
+        'them right, add --reviewed.'
+    )
+    return replace(table, frames=frames, warnings=[*table.warnings, note])
+
+
+def _copies() -> Path:
+    return cache_folder('pre-labels') / 'format1'
+
+
+def _selections(frames: Sequence[Frame]) -> Iterator[FrameTable]:
+    """The pre-labels that lie beside the images, and those that are remembered."""
+    # CVAT puts the images one folder deeper.
+    beside = [folder / ANNOTATIONS for frame in frames[:1] for folder in frame.path.absolute().parents[1:3]]
+    for file in (*filter(is_pre_labels, beside), *_copies().glob('*.json')):
+        with suppress(InputError):  # another selection may just have replaced it
+            yield read_coco(file)
+
+
+def _untouched(table: FrameTable) -> list[Frame]:
+    # Label Studio exports only what a person has submitted.
+    frames = [frame for frame in table.frames if len(frame.boxes) and FIRST_NAME not in frame.attributes]
+    # Only frames with as many boxes, which begin about as far left, need a closer look.
+    offered = defaultdict(list)
+    for selection in _selections(frames):
+        for other in (other for other in selection.frames if len(other.boxes)):
+            count, left = _key(other)
+            for near in range(left - 2, left + 3):
+                offered[count, near].append((other, selection.classes))
+    return [
+        frame
+        for frame in (frames if offered else ())
+        if any(_is_same(frame, table.classes, *other) for other in offered.get(_key(frame), ()))
+    ]
+
+
+def _key(frame: Frame) -> tuple[int, int]:
+    left = frame.boxes[:, 0].min()
+    return len(frame.boxes), int(left) if np.isfinite(left) else -1
 
 
 def _is_same(frame: Frame, classes: Sequence[str], other: Frame, other_classes: Sequence[str]) -> bool:
-    if len(frame.boxes) != len(other.boxes):
+    has_same_name = frame.path.stem == other.path.stem
+    if not has_same_name and not (other.boxes.round(2) % 1).any():
+        return False  # a box that was cut to the whole image may well be a person's too
+    is_rounded = has_same_name and not (frame.boxes % 1).any()
+    gaps = frame.boxes[:, None] - other.boxes
+    gaps[..., 2:] += gaps[..., :2]  # from sides to corners
+    is_near = (np.abs(gaps) <= (_SAME_IF_NAMED_ALIKE if is_rounded else _SAME)).all(2)
+    if not is_near.any(1).all():
         return False
-    names = np.char.lower(classes)[frame.labels], np.char.lower(other_classes)[other.labels]
-    is_near = (np.abs(frame.boxes[:, None] - other.boxes) <= _SAME).all(2)
-    return bool((is_near & (names[0][:, None] == names[1])).any(1).all())
+    names = np.char.lower(classes)[frame.labels]
+    other_names = np.char.lower(other_classes)[other.labels]
+    return bool((is_near & (names[:, None] == other_names)).any(1).all())

@@ -30,9 +30,10 @@ class Survey:
     candidates: Candidates
     _boxes: np.ndarray  # for each still, rows of x, y, width, height, score and label; a score of -1 pads
 
-    def detections(self, row: int, min_score: float) -> ImageDetections:
-        """The boxes of one still from this score up."""
-        kept = self._boxes[row][self._boxes[row, :, 4] >= min_score].astype(np.float64)
+    def detections(self, row: int, least: np.ndarray) -> ImageDetections:
+        """The boxes of one still that reach the ``least`` score of their class."""
+        boxes = self._boxes[row]
+        kept = boxes[boxes[:, 4] >= least[boxes[:, 5].astype(int)].astype(boxes.dtype)].astype(np.float64)
         return kept[:, :4], kept[:, 4], kept[:, 5].astype(np.int64)
 
 
@@ -82,7 +83,7 @@ def survey(predictor: Predictor, footage: Footage, known: np.ndarray, scratch: P
                 yield still
         warn_of_unreadable(unreadable, seen)
 
-    with closing(predictor.chunks(changing_stills(), scratch)) as chunks:
+    with closing(predictor.chunks(changing_stills())) as chunks:
         for chunk, images in chunks:
             results = predictor.detect_and_describe(images, partial(bar.advance, status=_STATUS))
             stills += chunk
