@@ -14,6 +14,7 @@ from mmclad.datasets.formats.label_set import LabelSet
 from mmclad.datasets.formats.records import Records
 from mmclad.datasets.frames import Frame, FrameTable, relabel
 from mmclad.datasets.scenario import Scenario, Split
+from mmclad.datasets.sizes import fitted
 from mmclad.errors import InputError, suggestion
 from mmclad.files import portable_path, read_json, sha256
 
@@ -116,7 +117,7 @@ def _flagged_boxes(path: Path, flag: str, finder: ImageFinder) -> FrameTable:
         if not any(flag in box for box in boxes.records):
             raise InputError(f'The boxes in {path} have no "{flag}". {WHERE_TO_GET_THEM}')
         content['annotations'] = [box for box, value in zip(boxes.records, boxes.numbers(flag), strict=True) if value]
-    return coco_table(content, path, finder)
+    return fitted(coco_table(content, path, finder), path)
 
 
 def check_no_shared_crop(segments: Iterable[Sequence[Crop]], held_out: Sequence[Crop]) -> None:

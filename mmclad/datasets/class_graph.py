@@ -68,6 +68,18 @@ class ClassGraph:
                     pairs[name] = other
         return {name: pairs[name] for name in names if name in pairs}
 
+    def meant(self, name: str, known: Sequence[str]) -> str | None:
+        """The known class that a name is a synonym, plural or misspelling of."""
+        if same := self.match([name], known):
+            return same[name]
+        for other in known:
+            spellings = {_key(other), *(key for key, kind in self._classes.items() if kind == self._class_of(other))}
+            if _key(name) not in self._classes and any(is_slip(_key(name), spelling) for spelling in spellings):
+                return other
+            if _is_plural(_key(other), _key(name)):
+                return other
+        return None
+
     def relatives(self, name: str, known: Sequence[str]) -> list[str]:
         """The known classes that share the nearest ancestor with ``name``. A class counts as an ancestor of itself."""
         families = self.families(known)
@@ -110,6 +122,26 @@ class ClassGraph:
             if self._class_of(name) in self._lineage(entry.is_a):
                 raise InputError(f'{path}: "{name}" is_a "{entry.is_a}" makes "{name}" a kind of itself.')
             self._parents[self._class_of(name)] = self._class_of(entry.is_a)
+
+
+def is_slip(first: str, second: str) -> bool:
+    """Whether two words differ as a plural or a slip of the keys does. Short words differ as little on purpose."""
+    short, long = sorted((first, second), key=len)
+    if _is_plural(long, short):
+        return True
+    if len(short) < 4 or len(long) > len(short) + 1 or short[0] != long[0]:
+        return False
+    at = next((at for at, letter in enumerate(short) if letter != long[at]), len(short))
+    if not long[at : at + 1].isalpha():  # "camera1" is not "camera2"
+        return False
+    if len(short) < len(long):
+        return short[at:] == long[at + 1 :]
+    is_swapped = short[at : at + 2] == long[at : at + 2][::-1] and short[at + 2 :] == long[at + 2 :]
+    return is_swapped or (len(short) > 6 and at < len(short) - 1 and short[at + 1 :] == long[at + 1 :])
+
+
+def _is_plural(word: str, singular: str) -> bool:
+    return len(singular) > 2 and word in (f'{singular}s', f'{singular}es', f'{singular.removesuffix("y")}ies')
 
 
 def _key(name: str) -> str:

@@ -2,9 +2,11 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import product
 
 from mmclad.config.schema import Filter, normalize_name
+from mmclad.datasets.class_graph import is_slip
 from mmclad.datasets.frames import Frame
 from mmclad.errors import InputError, listing, suggestion
 
@@ -34,10 +36,19 @@ def select(frames: Sequence[Frame], where: Filter, subject: str) -> list[Frame]:
     for key, values in where.items():
         known = set(map(normalize_name, present[key]))
         if absent := [value for value in values if normalize_name(value) not in known]:
+            _check_spelling(absent, known - set(map(normalize_name, values)), key, subject)
             logger.warning(
                 '%s: no image has %s %s. There are: %s.', subject, key, listing(absent), _describe(present[key])
             )
     return selected
+
+
+def _check_spelling(absent: Sequence[object], unwanted: Collection[str], key: str, subject: str) -> None:
+    """A split may well lack a value. But one that is nearly another would lose that one's images."""
+    for value, other in product(map(normalize_name, absent), sorted(unwanted)):
+        is_shortened = value.isalpha() and len(value) > 2 and other.isalpha() and other.startswith(value)
+        if is_shortened or is_slip(value, other):
+            raise InputError(f'{subject}: no image has {key} "{value}". Did you mean "{other}"? Correct or remove it.')
 
 
 def _values(frames: Sequence[Frame], key: str, subject: str) -> Counter[str]:

@@ -45,9 +45,15 @@ class Frame:
         )
 
     def of_size(self, size: tuple[int, int]) -> 'Frame':
-        """The frame with its image's size. This is much quicker than ``replace``."""
-        rest = self.attributes, self.boxes, self.labels, self.crowd, self.tracks, self.is_measured, self.stated_areas
+        """The frame with the size that was read from its image. This is much quicker than ``replace``."""
+        rest = self.attributes, self.boxes, self.labels, self.crowd, self.tracks, True, self.stated_areas
         return Frame(self.id, self.path, size, *rest)
+
+    def scaled_to(self, size: tuple[int, int]) -> 'Frame':
+        """The frame with the size that was read from its image, and with its boxes scaled to that."""
+        factors = np.divide(size, self.size or size)
+        areas = None if self.stated_areas is None else self.stated_areas * factors.prod()
+        return replace(self, size=size, boxes=self.boxes * np.tile(factors, 2), stated_areas=areas, is_measured=True)
 
     def plus(
         self, boxes: np.ndarray, labels: np.ndarray, crowd: np.ndarray, areas: np.ndarray | None = None

@@ -2,6 +2,7 @@
 
 import os
 import struct
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,12 @@ from mmclad.datasets.frames import Frame
 from mmclad.errors import InputError
 
 IMAGE_SUFFIXES = frozenset(('.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp'))
+VIDEO_SUFFIXES = frozenset(
+    (
+        *('.mp4', '.m4v', '.mov', '.mkv', '.webm', '.avi', '.ts', '.mts', '.m2ts', '.mpg', '.mpeg', '.vob', '.wmv'),
+        *('.asf', '.flv', '.3gp', '.mxf', '.ogv', '.dav', '.h264', '.264', '.h265', '.265', '.hevc'),
+    )
+)
 # The EXIF orientations that swap the axes, and whether each then mirrors x and y.
 _QUARTER_TURNS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 # JPEG's markers: those that start a frame, the one that starts the pixels, and JFIF, tables and comments.
@@ -23,6 +30,9 @@ _FRAME_MARKERS, _SCAN_MARKER, _PLAIN_MARKERS = (
 )
 _SEGMENT, _FRAME = struct.Struct('>HH'), struct.Struct('>4xBHH')
 _BYTES_SAMPLED, _LONGEST_PLAIN_SIDE = 1024, 8192
+# How a JPEG and a PNG end, by how they start.
+_ENDINGS = {b'\xff\xd8': b'\xff\xd9', b'\x89P': b'IEND\xaeB`\x82'}
+_IMAGES_SAMPLED = 20
 
 
 class Header(NamedTuple):
@@ -87,20 +97,57 @@ def open_rgb(path: Path, least_side: int | None = None) -> Image.Image:
 
 
 def as_displayed(frame: Frame) -> Frame:
-    """The frame with its image's size. Boxes that were drawn on the stored pixels are turned with them."""
-    return fitted_to(frame, None if frame.is_measured else read_header(frame.path))
+    """The frame with its image's size, if it has none."""
+    header = None if frame.size else read_header(frame.path)
+    return frame.of_size(header.size) if header else frame
 
 
-def fitted_to(frame: Frame, header: Header | None) -> Frame:
-    """As ``as_displayed``, with a header that is read already. A size that differs otherwise is left as it is."""
-    if header is None or frame.size == header.size:
-        return frame
-    if frame.size is None:
-        return frame.of_size(header.size)
-    if frame.size != header.stored_size:
-        return frame
+def turned(frame: Frame, header: Header) -> Frame:
+    """A frame whose boxes were drawn on the stored pixels, after the quarter turn that its EXIF tag asks for."""
     boxes = frame.boxes[:, [1, 0, 3, 2]]
     for axis, is_mirrored in enumerate(_QUARTER_TURNS[header.orientation]):
         if is_mirrored:
             boxes[:, axis] = header.size[axis] - boxes[:, axis] - boxes[:, axis + 2]
-    return replace(frame, size=header.size, boxes=boxes)
+    return replace(frame, size=header.size, boxes=boxes, is_measured=True)
+
+
+def is_whole(path: Path) -> bool:
+    """Whether an image can be read to its end. It is decoded only if it does not end as a whole JPEG or PNG does."""
+    try:
+        with path.open('rb') as file:
+            start = file.read(2)
+            file.seek(max(path.stat().st_size - 8, 0))
+            if start in _ENDINGS and file.read().endswith(_ENDINGS[start]):
+                return True
+        open_rgb(path, least_side=1)
+    except (OSError, InputError):
+        return False
+    return True
+
+
+def check_depth(paths: Sequence[Path]) -> None:
+    """Refuse 16-bit images that use only their low bits, as cameras of 10 to 14 bits write them. It takes a sample."""
+    lossless = [path for path in paths if path.name.lower().endswith(('.png', '.tif', '.tiff'))]
+    deep = list(filter(_has_16_bits, lossless[:: len(lossless) // _IMAGES_SAMPLED + 1]))
+    dark = [path for path in deep if 0 < _largest_value(path) < 2**14]
+    if 2 * len(dark) > len(deep):
+        raise InputError(
+            f'{dark[0]} and other images have 16 bits a value, but use only the lowest 14 or fewer, so a model would '
+            'see them nearly black. Convert them to 8 bits, in the way that the deployed camera will.'
+        )
+
+
+def _largest_value(path: Path) -> int:
+    import cv2  # only now, since `score` starts without it. Pillow would drop the low bits of a colour image.
+
+    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
+    return 0 if pixels is None else int(pixels.max())
+
+
+def _has_16_bits(path: Path) -> bool:
+    try:
+        with Image.open(path) as image:
+            # Pillow calls an image RGB whatever its depth, which only the raw mode of its tiles shows.
+            return ';16' in f'{image.mode} {image.tile[:1]}'
+    except (OSError, SyntaxError, Image.DecompressionBombError):
+        return False

@@ -1,4 +1,4 @@
-"""Gives frames a scenario's labels and clips their boxes, many frames at once."""
+"""Gives frames a scenario's labels and clips their boxes and drops their copies, many frames at once."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -27,8 +27,11 @@ def _repaired(frames: Sequence[Frame], new_labels: np.ndarray, classes: int, rep
     owners = np.arange(len(frames)).repeat([len(frame.labels) for frame in frames])[rows]
     sizes = np.array([frame.size or (np.inf, np.inf) for frame in frames], float)
     boxes, has_area = _clipped(boxes.take(rows, axis=0), sizes.take(owners, axis=0), repairs)
+    is_copy = has_area & _are_copies(owners, boxes, labels, crowd)
+    if copies := np.count_nonzero(is_copy & ~crowd):
+        repairs['copies'] += int(copies)
 
-    kept = np.flatnonzero(has_area)
+    kept = np.flatnonzero(has_area & ~is_copy)
     kept = kept[owners[kept].argsort(kind='stable')]
     boxes, labels, crowd = boxes.take(kept, axis=0), labels[kept], crowd[kept]
     has_areas = any(frame.stated_areas is not None for frame in frames)
@@ -47,6 +50,32 @@ def _repaired(frames: Sequence[Frame], new_labels: np.ndarray, classes: int, rep
             frame.is_measured,
             None if frame.stated_areas is None else areas[own],
         )
+
+
+def without_copies(frames: Sequence[Frame]) -> tuple[list[Frame], int]:
+    """The frames with each box once, and how many copies are gone."""
+    counts = [len(frame.labels) for frame in frames]
+    columns = (np.concatenate([getattr(frame, key) for frame in frames]) for key in ('boxes', 'labels', 'crowd'))
+    owners = np.arange(len(frames)).repeat(counts)
+    is_copy = _are_copies(owners, *columns)
+    kept = list(frames)
+    for owner in np.unique(owners[is_copy]).tolist():
+        start = owners.searchsorted(owner)
+        kept[owner] = frames[owner].only(~is_copy[start : start + counts[owner]])
+    return kept, int(is_copy.sum())
+
+
+def _are_copies(owners: np.ndarray, boxes: np.ndarray, labels: np.ndarray, crowd: np.ndarray) -> np.ndarray:
+    """Which rows repeat an earlier one of their frame. No detector could find both, so one would count as missed."""
+    # Sorting whole rows is slow. So only those are compared that share this mix of their numbers with another.
+    mixed = owners + boxes @ np.array([0.618, 0.414, 0.732, 0.236])
+    order = mixed.argsort()
+    ties = np.flatnonzero(np.diff(mixed[order]) < 1e-7)
+    rows = np.union1d(order[ties], order[ties + 1])
+    _, firsts = np.unique(np.c_[owners[rows], boxes[rows], labels[rows], crowd[rows]], axis=0, return_index=True)
+    is_copy = np.zeros(len(owners), bool)
+    is_copy[np.delete(rows, firsts)] = True
+    return is_copy
 
 
 def _clipped(boxes: np.ndarray, sizes: np.ndarray, repairs: Counter[str]) -> tuple[np.ndarray, np.ndarray]:

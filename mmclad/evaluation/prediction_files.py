@@ -1,9 +1,10 @@
-"""Reads another tool's predictions, and matches their images and classes to the ground truth by name."""
+"""Reads another tool's predictions, and matches their images, classes and sizes to the ground truth."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,21 @@ from mmclad.config.names import normalize_name
 from mmclad.datasets.formats.coco_boxes import annotation_boxes
 from mmclad.datasets.formats.coco_results import Results, read_plain_results
 from mmclad.datasets.formats.finder import path_parts
-from mmclad.datasets.formats.guards import check_pixels
 from mmclad.datasets.formats.records import Records, id_key, image_size
 from mmclad.datasets.frames import Frame, FrameTable
+from mmclad.datasets.sizes import Size, check_pixels, count_fractions, is_same_shape, is_same_size
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import Detections, id_positions
+from mmclad.evaluation.overlaps import overlaps
 from mmclad.files import portable_path, read_json, size_of, without_collection
 
 logger = logging.getLogger(__name__)
 
 _UNKNOWN = -1
+_CLEARLY_BETTER = 1.1
+_IMAGES_SAMPLED = 100
+_BOXES_SAMPLED = 20
+_FEWEST_HITS = 5
 _BY_ID = 'Correct the names, or to match by id, give only the list of predictions, without names.'
 
 
@@ -41,18 +47,27 @@ def reading_predictions(path: Path) -> Iterator[Callable[[FrameTable], Detection
 @without_collection()
 def _predictions(results: Results | None, path: Path, truth: FrameTable) -> Detections:
     detections = Detections.of_results(results, truth) or _read_any(path, truth)
-    for warning in check_pixels(detections.boxes, path):
-        logger.warning('%s: %s', path, warning)
-    is_known = (detections.images >= 0) & (detections.labels >= 0)
-    return detections if is_known.all() else detections.only(is_known)
+    # A detector may well put a few specks into the corner. They are false alarms like any other.
+    if (doubts := check_pixels(detections.boxes, path)) and count_fractions(detections.boxes) > len(
+        detections.boxes
+    ) / 100:
+        raise InputError(f"{path}: {doubts[0]} Multiply them by their image's width and height.")
+    if factors := _better_scale(detections, truth.frames):
+        raise InputError(
+            f'The predictions in {path} seem to be made for images of another size: they fit the ground truth once x '
+            f'is multiplied by {factors[0]:.2f} and y by {factors[1]:.2f}. Scale them back to the labelled images.'
+        )
+    return detections
 
 
 def _read_any(path: Path, truth: FrameTable) -> Detections:
     content = read_json(path)
     lists = content if isinstance(content, dict) else dict(annotations=content)
     records = Records(lists.get('annotations'), path, 'predictions')
-    images, labels = _images(records, lists.get('images'), truth, path), _labels(records, lists, truth, path)
-    return Detections(images, annotation_boxes(records), records.numbers('score'), labels)
+    images, sizes = _images(records, lists.get('images'), truth, path)
+    labels = _labels(records, lists, truth, path)
+    detections = Detections(images, annotation_boxes(records), records.numbers('score'), labels)
+    return _scaled(detections.only((images >= 0) & (labels >= 0)), sizes, truth.frames, path)
 
 
 def _names(
@@ -72,25 +87,117 @@ def _names(
 def _labels(records: Records, lists: dict[str, Any], truth: FrameTable, path: Path) -> np.ndarray:
     if not (named := _names(records, lists.get('categories'), path, 'category', 'name', 'category_name')):
         return records.references('category_id', id_positions(truth)[1], 'the categories of the ground truth')
-    (names, owners), known = named, {normalize_name(name): label for label, name in enumerate(truth.classes)}
-    return _matched([known.get(normalize_name(name), _UNKNOWN) for name in names], names, owners, path, 'classes')
-
-
-def _images(records: Records, listed: Any, truth: FrameTable, path: Path) -> np.ndarray:
-    named = _names(records, listed, path, 'image', 'file_name', 'file_name')
-    if not named or not any(frame.path.name for frame in truth.frames):
-        return records.references('image_id', id_positions(truth)[0], 'the images of the ground truth')
     names, owners = named
-    found = _where_ids_agree(listed, truth.frames) or _frames_named(names, truth.frames, path)
-    images = _matched(found, names, owners, path, 'images')
-    if isinstance(listed, list) and len(listed) == len(found):
-        if absent := len(truth.frames) - len(set(found) - {_UNKNOWN}):
-            logger.warning('%s lacks %d images of the ground truth, so their objects count as missed.', path, absent)
-        sizes = [image_size(image, f'{name} in {path}') for image, name in zip(listed, names, strict=True)]
-        pairs = [(size, truth.frames[at].size) for size, at in zip(sizes, found, strict=True) if at != _UNKNOWN]
-        if resized := sum(bool(ours and theirs and ours != theirs) for ours, theirs in pairs):
-            logger.warning('%d images have another size in %s than in the ground truth.', resized, path)
-    return images
+    known = {normalize_name(name): label for label, name in enumerate(truth.classes)}
+    found = [known.get(normalize_name(name), _UNKNOWN) for name in names]
+    unmatched = [name for name, label in known.items() if label not in found]
+    for index in np.unique(owners).tolist() if unmatched else ():
+        if found[index] == _UNKNOWN and (meant := _meant(names[index], unmatched)):
+            logger.warning('The class "%s" of %s is scored as "%s".', names[index], path, meant)
+            found[index] = known[meant]
+    return _matched(found, names, owners, path, 'classes')
+
+
+def _meant(name: str, known: Sequence[str]) -> str | None:
+    from mmclad.datasets.class_graph import ClassGraph  # only now, since it loads pydantic
+
+    return ClassGraph.load().meant(name, known)
+
+
+def _images(records: Records, listed: Any, truth: FrameTable, path: Path) -> tuple[np.ndarray, dict[int, Size]]:
+    """Each prediction's frame, and the size that the file states for a frame."""
+    named = _names(records, listed, path, 'image', 'file_name', 'file_name')
+    entries = Records(listed, path, 'image list').records if isinstance(listed, list) else []
+    if named and any(frame.path.name for frame in truth.frames):
+        names, owners = named
+        found = _where_ids_agree(listed, truth.frames) or _frames_named(names, truth.frames, path)
+        images = _matched(found, names, owners, path, 'images')
+    else:
+        positions = id_positions(truth)[0]
+        found = [positions.get(id_key(entry.get('id')), _UNKNOWN) for entry in entries]
+        images = records.references('image_id', positions, 'the images of the ground truth')
+    if not entries or len(entries) != len(found):
+        return images, {}
+    seen = {*found, *np.unique(images).tolist()}
+    if absent := [frame.path for at, frame in enumerate(truth.frames) if at not in seen and not frame.crowd.all()]:
+        raise InputError(
+            f'{path} lacks {len(absent)} images of the ground truth, whose objects would count as missed: '
+            f'{listing(absent, 3)}. Predict on them too, or take them out of the ground truth. If the detector found '
+            'nothing there, list them in "images".'
+        )
+    sizes = {at: image_size(entry, f'an image in {path}') for at, entry in zip(found, entries, strict=True)}
+    return images, {at: size for at, size in sizes.items() if size and at != _UNKNOWN}
+
+
+def _scaled(detections: Detections, sizes: Mapping[int, Size], frames: Sequence[Frame], path: Path) -> Detections:
+    """Scale the predictions on images of another size, unless only the stated size is wrong. The overlaps tell."""
+    groups = defaultdict(list)
+    for at, stated in sizes.items():
+        if (real := frames[at].size) and real != stated:
+            groups[is_same_shape(stated, real)].append(at)
+    for keeps_shape, places in groups.items():
+        factors = np.ones((len(frames), 2))
+        factors[places] = [np.divide(frames[at].size or 1, sizes[at]) for at in places]
+        scaled = replace(detections, boxes=detections.boxes * np.tile(factors, 2)[detections.images])
+        if np.array_equal(scaled.boxes, detections.boxes):  # nothing was found in those images
+            continue
+        as_written = _best_overlaps(detections, frames, places).sum()
+        if_scaled = _best_overlaps(scaled, frames, places).sum()
+        is_rounding = all(is_same_size(sizes[at], frames[at].size or sizes[at]) for at in places)
+        if is_rounding or (keeps_shape and if_scaled > _CLEARLY_BETTER * as_written):
+            logger.warning('Scaled the predictions on %d images that have another size in %s.', len(places), path)
+            detections = scaled
+        elif as_written > _CLEARLY_BETTER * if_scaled:
+            logger.warning('%d images have another size in %s, but its boxes fit as they are.', len(places), path)
+        else:
+            raise InputError(
+                f'{len(places)} images have another size in {path} than in the ground truth, and it is unclear how '
+                f'their boxes map back: {listing((frames[at].path for at in places), 3)}. Give the boxes and sizes '
+                'as they are on the labelled images.'
+            )
+    return detections
+
+
+def _best_overlaps(detections: Detections, frames: Sequence[Frame], places: Sequence[int]) -> np.ndarray:
+    """For each object in the frames at ``places``, its largest IoU of at least a half with any detection, or 0."""
+    found = detections.only(np.isin(detections.images, places))
+    boxes = np.concatenate([frames[at].boxes for at in places])
+    owners = np.repeat(places, [len(frames[at].boxes) for at in places])
+    best = np.zeros(len(boxes))
+    _, objects, iou = overlaps(found.boxes, found.images, boxes, owners, np.zeros(len(boxes), bool), 0.5)
+    np.maximum.at(best, objects, iou)
+    return best
+
+
+def _better_scale(detections: Detections, frames: Sequence[Frame]) -> tuple[float, float] | None:
+    """Factors for x and y that make predictions fit which do not as they are. A bare list states no size to go by."""
+    places = np.flatnonzero(np.bincount(detections.images))
+    places = [at for at in places[:: len(places) // _IMAGES_SAMPLED + 1].tolist() if len(frames[at].boxes)]
+    sample = detections.only(np.isin(detections.images, places))
+    if not places or (hits := _best_overlaps(sample, frames, places) > 0).mean() > 0.5:
+        return None
+    # A prediction and its object differ by the same factors in their centres and in their sides.
+    ratios = []
+    for at in places:
+        boxes, scores, _ = sample.of_image(at)
+        ours = _centred(boxes[np.argsort(-scores)[:_BOXES_SAMPLED]])
+        theirs = _centred(frames[at].boxes[:_BOXES_SAMPLED])
+        pairs = np.log(theirs[:, None] / ours).reshape(-1, 4)
+        ratios.append(pairs[(np.abs(pairs[:, :2] - pairs[:, 2:]) < 0.2).all(axis=1), :2])
+    if not len(logs := np.concatenate(ratios)):
+        return None
+    cells, counts = np.unique((logs / 0.05).round(), axis=0, return_counts=True)
+    near = (np.abs(logs / 0.05 - cells[counts.argmax()]) <= 1).all(axis=1)
+    factors = np.exp(np.median(logs[near], axis=0))
+    scaled = _best_overlaps(replace(sample, boxes=sample.boxes * np.tile(factors, 2)), frames, places) > 0
+    # Factors near 1 only mend a detector that is a little off.
+    is_better = scaled.sum() >= max(_FEWEST_HITS, 2 * hits.sum(), len(hits) / 4) and np.abs(factors - 1).max() > 0.05
+    return (factors[0], factors[1]) if is_better else None
+
+
+def _centred(boxes: np.ndarray) -> np.ndarray:
+    """Boxes as their centres and sides, all above 0."""
+    return np.hstack([boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]]).clip(1e-3)
 
 
 def _matched(found: Sequence[int], names: Sequence[str], owners: np.ndarray, path: Path, kind: str) -> np.ndarray:

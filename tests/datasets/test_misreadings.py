@@ -1,8 +1,12 @@
 """Labels that could be read as something else: predictions, shifted classes, other units, other images."""
 
 import json
-import re
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 from label_files import (
     BOX,
@@ -25,6 +29,8 @@ from label_files import (
 
 from mmclad.config.experiment import load_experiment
 from mmclad.datasets import images
+from mmclad.datasets.filters import select
+from mmclad.datasets.frames import Frame
 from mmclad.deploy.data_flags import DataFlags
 from mmclad.errors import InputError
 
@@ -122,9 +128,47 @@ def test_a_class_list_that_is_untidy_but_clear(tmp_path, classes):
     assert frames_of(put(tmp_path, darknet(classes)))[0].labels.tolist() == [0]
 
 
-def test_two_class_lists_in_different_orders(tmp_path, caplog):
-    frames_of(put(tmp_path, yolo_with('0 .25 .5 .3 .2') | {'labels/classes.txt': 'bus\ncar'}))
-    assert 'classes.txt numbers the classes in another order' in caplog.text
+def test_two_class_lists_in_different_orders_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r'classes\.txt numbers the classes in another order'):
+        frames_of(put(tmp_path, yolo_with('0 .25 .5 .3 .2') | {'labels/classes.txt': 'bus\ncar'}))
+    assert len(frames_of(put(tmp_path, {'labels/classes.txt': 'car\nbus'}))) == 1
+
+
+def named(name):
+    return coco_with() | {'all.json': coco('a.jpg') | dict(categories=[dict(id=1, name=name), dict(id=2, name='cars')])}
+
+
+@pytest.mark.parametrize(
+    ('name', 'meant'),
+    [
+        *(('Pedestrian', 'person'), ('pedestrians', 'person'), ('pedestrain', 'person'), ('persn', 'person')),
+        *(('lorry', 'truck'), ('trcuk', 'truck'), ('buses', 'bus'), ('automobile', 'car')),
+        *(('traffic_light', 'traffic light'), ('TrafficLight', 'traffic light'), ('pothole', 'potholes')),
+    ],
+)
+def test_another_name_for_a_class_is_refused_until_it_is_mapped(tmp_path, name, meant):
+    classes = ['car', 'person', 'truck', 'bus', 'traffic light', 'potholes']
+    with pytest.raises(InputError, match=f'--map "{name}={meant}"'):
+        frames_of(put(tmp_path, named(name)), classes=classes)
+    assert frames_of(tmp_path, classes=classes, class_map={name: meant})[0].labels.tolist() == [classes.index(meant)]
+    assert frames_of(tmp_path, classes=classes, class_map={name: None})[0].labels.tolist() == []
+
+
+@pytest.mark.parametrize(
+    'name', ['cat', 'cart', 'track', 'rain', 'house', 'rider', 'traffic sign', 'class 2', 'lane_b']
+)
+def test_a_class_that_only_looks_like_one_is_left_out(tmp_path, caplog, name):
+    classes = ['bus', 'person', 'truck', 'train', 'horse', 'traffic light', 'class 1', 'lane_a']
+    assert frames_of(put(tmp_path, named(name)), classes=classes)[0].labels.tolist() == []
+    assert f'the model lacks: {name} (1)' in caplog.text
+
+
+@pytest.mark.parametrize('value', ['rain', 'riany'])
+def test_a_filter_value_that_is_nearly_another_is_refused(value):
+    frames = [replace(Frame.unlabelled(0, Path()), attributes=dict(weather=name)) for name in ('clear', 'rainy')]
+    with pytest.raises(InputError, match='Did you mean "rainy"'):
+        select(frames, dict(weather=['clear', value]), 'Task')
+    assert select(frames, dict(weather=['clear', value, 'rainy']), 'Task') == frames
 
 
 @pytest.mark.parametrize('name', ['traffic\u00a0light', 'Traffic  light', 'traffic\u202flight\u200b'])
@@ -137,16 +181,59 @@ def test_any_space_matches_a_plain_one(mmclad, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ('boxes', 'message'),
+    'files',
     [
-        ([BOX, [0.1, 0.4, 0.3, 0.2]], "1 boxes lie within their image's first pixel"),
-        ([[number, 5, 9, 9] for number in range(12)], 'All 12 boxes .* top left quarter'),
+        voc_with(bndbox(40, 20, 10, 30)),
+        voc_with(bndbox(40, 30, 10, 20)),
+        kitti_with(kitti_row(corners='10 30 40 20')),
+        bdd_with(box2d=dict(x1=40, y1=30, x2=10, y2=20)),
+        coco_with(bbox=[40, 20, 10, 30], bbox_mode=0),
+        yolo_with('0 .25 .5 -.3 .2'),
+        label_studio_with(region(x=40, width=-30)),
     ],
 )
-def test_units_that_may_be_wrong_are_a_warning(tmp_path, caplog, boxes, message):
-    content = coco('a.jpg') | dict(annotations=[dict(image_id=1, category_id=1, bbox=box) for box in boxes])
-    frames_of(put(tmp_path, {'all.json': content, 'a.jpg': None}))
-    assert re.search(message, caplog.text)
+def test_corners_in_any_order_give_the_box(tmp_path, files):
+    assert frames_of(put(tmp_path, files))[0].boxes.round(6).tolist() == [BOX]
+
+
+def test_a_box_that_is_written_twice_counts_once(tmp_path, caplog):
+    rows = '0 .25 .5 .3 .2\n1 .25 .5 .3 .2\n0 .25 .5 .3 .21\n0 .25 .5 .3 .2\n2 .25 .5 .3 .2'
+    put(tmp_path, {'classes.txt': 'car\nperson\nvan', 'a.txt': rows, 'b.txt': rows, 'a.jpg': None, 'b.jpg': None})
+    assert [frame.labels.tolist() for frame in frames_of(tmp_path, class_map=dict(van='car'))] == [[0, 1, 0]] * 2
+    assert 'Left out 4 copies of boxes' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ('fields', 'is_crowd'),
+    [
+        (dict(attributes=dict(occluded=False)), False),
+        (dict(attributes=dict(occluded=False, is_crowd=True)), True),
+        (dict(attributes=dict(occluded=False), segmentation=[]), True),
+        ({}, True),
+    ],
+)
+def test_a_mask_from_cvat_is_an_object_and_one_from_coco_a_crowd(tmp_path, fields, is_crowd):
+    mask = dict(iscrowd=1, segmentation=dict(size=[50, 100], counts=[520, 10, 4470]))
+    assert frames_of(put(tmp_path, coco_with(**mask | fields)))[0].crowd.tolist() == [is_crowd]
+
+
+@pytest.mark.parametrize('channels', [1, 3])
+@pytest.mark.parametrize('bits', [8, 10, 12, 14, 16])
+def test_16_bit_images_that_would_look_black_are_refused(tmp_path, bits, channels):
+    put(tmp_path, {'classes.txt': 'car', 'a.txt': '0 .25 .5 .3 .2'})
+    cv2.imwrite(str(tmp_path / 'a.png'), np.full((50, 100, channels), 2**bits - 1, np.uint16))
+    with pytest.raises(InputError, match='nearly black') if bits < 16 else nullcontext():
+        assert len(frames_of(tmp_path)) == 1
+
+
+@pytest.mark.parametrize('suffix', ['jpg', 'png', 'bmp'])
+def test_an_image_that_is_cut_off_is_not_whole(tmp_path, suffix):
+    path = tmp_path / f'a.{suffix}'
+    cv2.imwrite(str(path), np.random.default_rng(0).integers(255, size=(50, 100, 3), dtype=np.uint8))
+    content = path.read_bytes()
+    for written, is_whole in ((content, True), (content + b'a trailer', True), (content[:-900], False), (b'', False)):
+        path.write_bytes(written)
+        assert images.is_whole(path) == is_whole
 
 
 def warnings_of(mmclad, root, files):
@@ -169,17 +256,6 @@ def test_labels_and_images_that_disagree_are_counted(mmclad, tmp_path, format_):
     more = warnings_of(mmclad, tmp_path / 'more', files | {'images/e1.jpg': None, 'images/e2.png': None})
     assert ('2 images have no boxes' if is_yolo else '2 images lie among the labelled ones') in more
     assert '1 images cannot be read' in warnings_of(mmclad, tmp_path / 'broken', files | {'images/f2.jpg': 'text'})
-
-    resized = warnings_of(
-        mmclad, tmp_path / 'resized', files | {'images/f2.jpg': (50, 25), 'images/f3.jpg': (200, 100)}
-    )
-    unstated = {'kitti': '1 clipped', 'bdd per image': '1 clipped'}  # these formats give no size
-    assert resized == '' if is_yolo else unstated.get(format_, '2 images are not of the size') in resized
-
-
-def test_training_warns_of_every_resized_image_too(tmp_path, caplog):
-    frames_of(put(tmp_path, five_cars('coco') | {'images/f2.jpg': (50, 25)}))
-    assert re.search(r'1 images are not of the size .*f2\.jpg is 50x25, but is labelled as 100x50', caplog.text)
 
 
 def test_image_sets_that_disagree_with_the_label_files(mmclad, tmp_path):

@@ -85,7 +85,6 @@ def test_an_unreadable_image_is_named_and_the_run_can_go_on(refused, mmclad, own
     assert mmclad(*train, '--resume').status == 0
 
 
-def test_images_of_another_size_than_their_annotations(mmclad, own_scenes, tmp_path):
+def test_an_image_of_another_size_whose_boxes_fit_both_sizes(refused, own_scenes, tmp_path):
     edit(annotations(own_scenes, 'train'), lambda content: content['images'][0].update(width=320, height=192))
-    done = mmclad(*train_arguments(own_scenes, tmp_path / 'run', '--limit', 1))
-    assert (done.status, 'is 160x96, but' in done.err) == (0, True)
+    assert 'is 160x96, but is labelled as 320x192' in refused(*train_arguments(own_scenes, tmp_path / 'run'))

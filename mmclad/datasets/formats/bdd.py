@@ -162,6 +162,8 @@ def bdd_table(contents: Iterable[tuple[Path, Any]], locate: Locate) -> FrameTabl
             bounds.append(len(objects.labels))
     boxes = np.frombuffer(objects.corners).reshape(-1, 4)
     boxes[:, 2:] -= boxes[:, :2]
+    boxes[:, :2] += np.minimum(boxes[:, 2:], 0)  # the corners may be in the order in which they were dragged
+    np.abs(boxes[:, 2:], out=boxes[:, 2:])
     labels, crowd = np.frombuffer(objects.labels, np.int64), np.frombuffer(objects.crowd, bool)
     parts = zip(locate([name for name, *_ in records]), records, starmap(slice, pairwise(bounds)), strict=True)
     frames = [

@@ -10,12 +10,13 @@ import numpy as np
 from msgspec import Raw
 
 from mmclad.background import in_background
-from mmclad.config.names import tidy_name
+from mmclad.config.names import normalize_name, tidy_name
 from mmclad.datasets.attributes import scene_attributes
 from mmclad.datasets.formats.coco_boxes import Columns, read_columns
 from mmclad.datasets.formats.large_json import read_outline
 from mmclad.datasets.formats.records import Records, image_attributes, image_size
 from mmclad.datasets.frames import Frame, FrameTable, ImageId
+from mmclad.datasets.images import read_header
 from mmclad.errors import InputError
 from mmclad.files import portable_path, without_collection
 
@@ -40,6 +41,8 @@ def coco_table(content: Any, path: Path, locate: Locate) -> FrameTable:
     with in_background(partial(read_columns, annotations, path, *positions), size) as decoded:
         paths = locate([str(image.get('file_name') or image.get('coco_url') or '') for image in images.records])
         sizes = [image_size(image, f'image {image["id"]} in {path}') for image in images.records]
+        if _is_from_label_studio(content):
+            sizes = list(map(_displayed_size, paths, sizes))
         attributes = list(map(image_attributes, images.records))
         columns = decoded()
     del annotations, decoded  # this frees the file's text, before the frames take their share of memory
@@ -66,6 +69,17 @@ def coco_table(content: Any, path: Path, locate: Locate) -> FrameTable:
     ]
     classes = list(map(tidy_name, categories.column('name')))
     return FrameTable(classes, categories.column('id'), frames, int(is_scored.sum()))
+
+
+def _is_from_label_studio(content: dict[str, Any]) -> bool:
+    info = content.get('info')
+    return isinstance(info, dict) and normalize_name(info.get('contributor')) == 'label studio'
+
+
+def _displayed_size(image: Path, stated: tuple[int, int] | None) -> tuple[int, int] | None:
+    """Label Studio states the size of a photo before its EXIF turn, although the boxes were drawn after it."""
+    header = read_header(image)
+    return header.size if header and stated == header.stored_size else stated
 
 
 def refuse_results(content: Any, path: Path) -> None:

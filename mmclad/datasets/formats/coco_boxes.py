@@ -15,11 +15,13 @@ import numpy as np
 
 from mmclad.datasets.formats.large_json import DECODING_ERRORS, batches
 from mmclad.datasets.formats.records import Records, finite_array, id_key, is_detector_score, is_set, places_of
-from mmclad.datasets.formats.shapes import Box, mask_box, polygon_box, turned_box
+from mmclad.datasets.formats.shapes import Box, corner_box, mask_box, polygon_box, turned_box
 from mmclad.errors import InputError
 
 # Detectron2's values of bbox_mode.
 _CORNERS_MODE, _SIDES_MODE = '0', '1'
+# What people call the attribute that marks a crowd in CVAT.
+CROWD_ATTRIBUTES = ('iscrowd', 'is_crowd', 'crowd', 'ignore', 'difficult')
 _NO_TRACK = (None, -1)
 
 
@@ -92,6 +94,8 @@ def _plain_columns(
     sides = np.fromiter(chain.from_iterable([record.bbox for record in records]), float, 4 * len(records))
     if min(owners.min(), labels.min()) < 0 or has_blank_box(boxes := sides.reshape(-1, 4)):
         return None
+    if any(record.iscrowd and record.attributes for record in records):  # it may be a mask of CVAT's
+        return None
     return Columns(
         owners,
         labels,
@@ -114,11 +118,21 @@ def _columns(annotations: Records, images: Mapping[str, int], categories: Mappin
     boxes, crowd = annotation_boxes(annotations), np.zeros(len(owners), bool)
     for key in annotations.keys & {'iscrowd', 'ignore'}:
         crowd |= np.array([is_set(record.get(key)) for record in annotations.records], bool)
+    for index in np.flatnonzero(crowd) if 'occluded' in annotations.attribute_keys else ():
+        crowd[index] = not _is_object_mask(annotations.records[index])
     stated = [record.get('area') or 0 for record in annotations.records]
     if (areas := finite_array(stated, (len(stated),))) is None:
         areas = np.array([finite_array(area, ()) or 0 for area in stated], float)
     scores, tracks = _field(annotations, 'score', 'confidence'), _field(annotations, 'track_id', 'instance_id')
     return Columns(owners, labels, boxes, areas, crowd, _are_scored(scores), _tracks(tracks))
+
+
+def _is_object_mask(record: dict[str, Any]) -> bool:
+    """CVAT, which gives every shape the attribute ``occluded``, sets ``iscrowd`` on each mask to say that it is RLE."""
+    attributes = record.get('attributes')
+    if not (isinstance(attributes, dict) and 'occluded' in attributes and isinstance(record.get('segmentation'), dict)):
+        return False
+    return not (is_set(record.get('ignore')) or any(is_set(attributes.get(key)) for key in CROWD_ATTRIBUTES))
 
 
 def _are_scored(scores: list[Any]) -> np.ndarray:
@@ -144,7 +158,7 @@ def annotation_boxes(annotations: Records) -> np.ndarray:
     boxes = annotations.numbers('bbox', (4,))
     for index, record in enumerate(annotations.records) if 'bbox_mode' in annotations.keys else ():
         if (mode := id_key(record.get('bbox_mode'))) == _CORNERS_MODE:
-            boxes[index, 2:] -= boxes[index, :2]
+            boxes[index] = corner_box(*boxes[index])
         elif mode not in (_SIDES_MODE, 'None'):
             raise InputError(f'{annotations.place(index)} has the bbox_mode {mode}. Only 0 and 1 are read.')
     for index, degrees in enumerate(_field(annotations, 'rotation')):

@@ -21,7 +21,8 @@ from mmclad.datasets.formats.voc import read_voc
 from mmclad.datasets.formats.yolo_files import parse_numbers
 from mmclad.datasets.formats.yolo_layouts import darknet_sets, ultralytics_sets
 from mmclad.datasets.frames import FrameTable
-from mmclad.datasets.images import IMAGE_SUFFIXES
+from mmclad.datasets.images import IMAGE_SUFFIXES, check_depth
+from mmclad.datasets.sizes import fitted
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path, sha256, size_of
 
@@ -87,6 +88,8 @@ def read_labels(labels: LabelSet, base: Path, root: Path) -> tuple[FrameTable, s
             f'{labels.path} has several entries for {listing(repeated, 3)}. Merge them, or if they stand for '
             'different images, restore those that are missing.'
         )
+    check_depth([frame.path for frame in table.frames])
+    table = fitted(table, labels.path)
     return table, digests[0] if len(digests) == 1 else hashlib.sha256(''.join(digests).encode()).hexdigest()
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from mmclad.config.schema import normalize_name
 from mmclad.datasets.formats.finder import ImageFinder
 from mmclad.datasets.formats.records import is_detector_score
-from mmclad.datasets.formats.shapes import Box
+from mmclad.datasets.formats.shapes import Box, corner_box
 from mmclad.datasets.formats.text_files import parse_lines
 from mmclad.datasets.frames import Frame, FrameTable
 
@@ -39,10 +39,9 @@ def parse_row(line: str) -> Row:
     if not match or len(numbers) not in (_WITHOUT_3D, _WITH_3D, _WITH_SCORE) or not math.isfinite(sum(numbers[3:7])):
         raise ValueError('a KITTI row has a class and 14 numbers, of which the 4th to 7th are the corners of its box')
     frame, track, name, _ = match.groups()
-    left, top, right, bottom = numbers[3:7]
     return Row(
         name=normalize_name(name),
-        box=(left, top, right - left, bottom - top),
+        box=corner_box(*numbers[3:7]),
         score=numbers[-1] if len(numbers) == _WITH_SCORE else None,
         frame=None if frame is None else int(frame),
         track=None if track == '-1' else track,

@@ -5,7 +5,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -17,7 +16,8 @@ from mmclad.datasets.formats.finder import ImageFinder, images_under
 from mmclad.datasets.formats.label_studio_regions import Region, image_choices, regions_of
 from mmclad.datasets.formats.records import Records, id_key, image_attributes, is_set
 from mmclad.datasets.frames import FIRST_NAME, Frame, FrameTable
-from mmclad.datasets.images import IMAGE_SUFFIXES, fitted_to, read_header
+from mmclad.datasets.images import IMAGE_SUFFIXES, Header, read_header, turned
+from mmclad.datasets.sizes import is_same_shape
 from mmclad.errors import InputError
 from mmclad.files import portable_path
 
@@ -92,10 +92,9 @@ def label_studio_table(contents: Iterable[tuple[Path, Any]], finder: ImageFinder
             crowd=np.zeros(len(regions), bool),
             is_measured=header is not None or size is None,
         )
-        frame = fitted_to(frame, header)
-        if header and frame.size and frame.size != header.size:
-            frame = replace(frame, size=header.size, boxes=frame.boxes * np.tile(np.divide(header.size, frame.size), 2))
-            counts['resized'] += 1
+        if header and size and size != header.size:
+            frame = _on_image(frame, size, header, path)
+            counts['resized'] += size != header.stored_size
         counts['skipped'] += skipped
         frames.append(frame)
         all_regions += regions
@@ -103,6 +102,18 @@ def label_studio_table(contents: Iterable[tuple[Path, Any]], finder: ImageFinder
         _check_percentages(all_regions, path)
     warnings = [text.format(counts[kind]) for kind, text in _WARNINGS.items() if counts[kind]]
     return FrameTable(list(labels), range(1, len(labels) + 1), frames, len(all_regions) * is_predicted, warnings)
+
+
+def _on_image(frame: Frame, size: tuple[int, int], header: Header, path: Path) -> Frame:
+    """Percentages follow an image that was resized, but not one that was turned."""
+    if size == header.stored_size:
+        return turned(frame, header)
+    if not is_same_shape(size, header.size) and is_same_shape(size, header.size[::-1]):
+        raise InputError(
+            '{} is {}x{}, but {} has it as {}x{}, so it was turned after labelling, or has lost its EXIF tag. Give the '
+            'image that was labelled.'.format(frame.path, *header.size, path, *size)
+        )
+    return frame.scaled_to(header.size)
 
 
 def _with_results(annotations: Any) -> list[dict[str, Any]]:

@@ -9,6 +9,11 @@ import numpy as np
 Box = tuple[float, float, float, float]  # x, y, width, height
 
 
+def corner_box(x1: float, y1: float, x2: float, y2: float) -> Box:
+    """The box between two opposite corners. Some tools write them in the order in which they were dragged."""
+    return min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1)
+
+
 def polygon_box(points: Any) -> Box:
     """The box around points, given as pairs or as x and y in turn."""
     try:

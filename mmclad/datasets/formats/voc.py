@@ -12,7 +12,7 @@ import numpy as np
 from mmclad.config.schema import normalize_name
 from mmclad.datasets.formats.finder import ImageFinder
 from mmclad.datasets.formats.records import image_size, is_detector_score, is_set
-from mmclad.datasets.formats.shapes import Box, polygon_box, turned_box
+from mmclad.datasets.formats.shapes import Box, corner_box, polygon_box, turned_box
 from mmclad.datasets.frames import Frame, FrameTable
 from mmclad.errors import InputError
 from mmclad.files import read_bytes
@@ -78,8 +78,7 @@ def _box(item: Element) -> Box:
         x, y, width, height, angle = (float(turned.findtext(key, '')) for key in _TURNED)
         return turned_box((x - width / 2, y - height / 2, width, height), math.degrees(angle))
     if (upright := item.find('bndbox')) is not None:  # in two steps, since a path with a slash is far slower
-        left, top, right, bottom = map(float, map(upright.findtext, _CORNERS, repeat('')))
-        box = left, top, right - left, bottom - top
+        box = corner_box(*map(float, map(upright.findtext, _CORNERS, repeat(''))))
         degrees = _values(item, 'rotation') if item.find('attributes') is not None else []
         return turned_box(box, degrees[0]) if degrees else box
     # Tools call a polygon's coordinates x and y, x1 and y1, or x_left_top and y_left_top.

@@ -41,7 +41,7 @@ class RowFormat:
         if max(map(abs, numbers)) > _LARGEST_FRACTION or math.isnan(sum(numbers)):
             raise ValueError("the numbers must be fractions of the image's size, not pixels or percentages")
         if len(numbers) == 4:
-            x, y, width, height = numbers
+            x, y, width, height = *numbers[:2], *map(abs, numbers[2:])  # a box that was dragged backwards
             return int(label), (x - width / 2, y - height / 2, width, height), is_scored, track
         left, top = min(numbers[::2]), min(numbers[1::2])
         return int(label), (left, top, max(numbers[::2]) - left, max(numbers[1::2]) - top), is_scored, track

@@ -73,12 +73,13 @@ def _read(
 ) -> Reading:
     paths, files = images(finder), LabelFiles(folder)
     labels = files.of(paths)
-    warnings = [
-        f'{file} numbers the classes in another order, and is not used. The labels are read as: '
-        f'{listing(row_format.names)}.'
-        for file in files.class_lists
-        if _is_reordered(lines_of(file), row_format.names)
-    ]
+    for file in files.class_lists:
+        if _is_reordered(lines_of(file), row_format.names):
+            raise InputError(
+                f'{file} numbers the classes in another order than {listing(row_format.names)}, so the labels could '
+                'mean either. Correct or delete the list that the labelling tool did not use.'
+            )
+    warnings = []
     if strays := files.without_image(labels):
         warnings.append(f'Left out {len(strays)} label files that have no image: {listing(strays, 3)}.')
     return replace(read_yolo(paths, labels, row_format), warnings=warnings), list(filter(None, labels))
