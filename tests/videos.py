@@ -1,7 +1,8 @@
-"""Small videos, and the changes to an MP4's bytes that OpenCV cannot write."""
+"""Small videos, and changes to an MP4's bytes."""
 
 import struct
 
+import av
 import cv2
 import numpy as np
 
@@ -13,6 +14,30 @@ def write_video(path, pictures, rate=10):
     for picture in pictures:
         writer.write(picture)
     writer.release()
+    return path
+
+
+def encode(path, *tracks, first=0, audio_seconds=0, codec='libx264', muxer=None, **settings):
+    """Write tracks of BGR pictures at 10 a second, with a key frame each second. ``settings`` are the codec's."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), 'w', options=muxer or {}) as container:
+        streams = [container.add_stream(codec, 10, options=dict(g='10', sc_threshold='0')) for _ in tracks]
+        for stream, pictures in zip(streams, tracks, strict=True):
+            stream.height, stream.width = pictures[0].shape[:2]
+            for key, value in settings.items():
+                setattr(stream.codec_context, key, value)
+        sound = container.add_stream('aac', 8000, layout='mono') if audio_seconds else None
+        for stream, pictures in zip(streams, tracks, strict=True):
+            for number, picture in enumerate(pictures, first):
+                frame = av.VideoFrame.from_ndarray(picture, format='bgr24')
+                frame.pts = number
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+        if sound:
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * audio_seconds), 'f4'), 'fltp', 'mono')
+            silence.sample_rate = 8000
+            silence.pts = 0
+            container.mux([*sound.encode(silence), *sound.encode()])
     return path
 
 

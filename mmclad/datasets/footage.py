@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
 from pathlib import Path
@@ -16,14 +16,33 @@ import numpy as np
 from mmclad.datasets.formats.finder import files_under
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import natural_order
-from mmclad.datasets.images import IMAGE_SUFFIXES, as_displayed, read_header
-from mmclad.datasets.video import VIDEO_SUFFIXES, Video, VideoFrame
+from mmclad.datasets.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, as_displayed, check_depth, read_header
+from mmclad.datasets.video import Video, VideoFrame
 from mmclad.errors import InputError, listing
 from mmclad.files import read_bytes
 
 logger = logging.getLogger(__name__)
 
 _SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+# What lies among footage and is plainly none: labels, notes, subtitles and GPS logs.
+_SIDE_FILES = frozenset(
+    (
+        '.json',
+        '.txt',
+        '.xml',
+        '.csv',
+        '.yaml',
+        '.yml',
+        '.ini',
+        '.names',
+        '.md',
+        '.html',
+        '.log',
+        '.srt',
+        '.gpx',
+        '.nmea',
+    )
+)
 _JPEG_QUALITY = 95
 _FRAME_NUMBER = re.compile(r'_\d{6,}$')
 
@@ -56,8 +75,9 @@ class Footage:
     """
 
     def __init__(self, paths: Iterable[Path], every: float | None = None, without: Path | None = None) -> None:
-        self.files, self._every = _files_of(paths, without), every
-        self.videos = {file: Video(file) for file in self.files if _is_video(file)}
+        self._every = every
+        self.files, self.videos = _readable(_files_of(paths, without))
+        check_depth(self.files)
         self._stems = _distinct_stems(self.files, self.videos)
         self._root = os.path.commonpath({os.path.normpath(file.parent) for file in self.files})
 
@@ -142,20 +162,56 @@ def warn_of_unreadable(images: Sequence[Path], among: int) -> None:
         logger.warning('Left out %d images that cannot be read: %s.', len(images), listing(images, 3))
 
 
-def _files_of(paths: Iterable[Path], without: Path | None) -> list[Path]:
+def _files_of(paths: Iterable[Path], without: Path | None) -> dict[Path, bool]:
+    """The images and videos, each with whether it was named itself. Other files in the folders are counted."""
     files: dict[Path, Path] = {}
+    named = set()
+    others: dict[Path, None] = {}
     left_out = without and without.resolve()
     for path in paths:
         if not path.exists():
             raise InputError(f'{path} does not exist.')
-        found = [file for file in files_under(path) if file.suffix.lower() in _SUFFIXES] if path.is_dir() else [path]
-        by_target = [(file.resolve(), file.absolute()) for file in sorted(found, key=natural_order)]
-        if not (by_target := [pair for pair in by_target if not (left_out and pair[0].is_relative_to(left_out))]):
-            where = f' outside {without}' if found else ''
-            raise InputError(f'{path} has no images or videos ({listing(sorted(_SUFFIXES), 20)}){where}.')
-        for target, file in by_target:
-            files.setdefault(target.parent / file.name, file)
-    return list(files.values())
+        is_folder = path.is_dir()
+        found = sorted(files_under(path), key=natural_order) if is_folder else [path]
+        outside = [file for file in found if not (left_out and file.resolve().is_relative_to(left_out))]
+        taken = [file for file in outside if not is_folder or file.suffix.lower() in _SUFFIXES]
+        if not taken:
+            where = f' outside {without}' if len(outside) < len(found) else ''
+            raise InputError(f'{path} has no images or videos ({listing(sorted(_SUFFIXES), 40)}){where}.')
+        for file in taken:
+            first = files.setdefault(file.resolve().parent / file.name, file.absolute())
+            named.update([] if is_folder else [first])
+        others |= {file.absolute(): None for file in outside if file.suffix.lower() not in _SUFFIXES | _SIDE_FILES}
+    if unknown := [file for file in others if file not in named]:
+        logger.warning(
+            'Left out %d files whose names end like no image or video that is read: %s. Convert any that are.',
+            len(unknown),
+            listing(unknown, 3),
+        )
+    return {file: file in named for file in files.values()}
+
+
+def _readable(files: Mapping[Path, bool]) -> tuple[list[Path], dict[Path, Video]]:
+    """The files without the videos that give no frame, such as a dashcam's last clip. A named one is refused."""
+    videos = {}
+    causes = {}
+    for file in filter(_is_video, files):
+        try:
+            videos[file] = Video(file)
+        except InputError as error:
+            if files[file] or len(causes) + 1 == len(files):
+                raise
+            causes[file] = str(error).removesuffix('.')
+    if causes:
+        logger.warning('Left out %d videos that give no frame: %s.', len(causes), listing(causes.values(), 3))
+    if several := {file: video.other_tracks for file, video in videos.items() if video.other_tracks}:
+        logger.warning(
+            'Left out %d further video tracks of %s. If one is another camera, and no thumbnail, copy it into a file '
+            'of its own: ffmpeg -i IN -map 0:v:1 -c copy OUT.',
+            sum(several.values()),
+            listing(several, 3),
+        )
+    return [file for file in files if file not in causes], videos
 
 
 def _is_video(file: Path) -> bool:
