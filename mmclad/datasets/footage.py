@@ -194,7 +194,7 @@ def _files_of(paths: Iterable[Path], without: Path | None) -> dict[Path, bool]:
 def _readable(files: Mapping[Path, bool]) -> tuple[list[Path], dict[Path, Video]]:
     """The files without the videos that give no frame, such as a dashcam's last clip. A named one is refused."""
     videos = {}
-    causes = {}
+    causes: dict[Path, str] = {}
     for file in filter(_is_video, files):
         try:
             videos[file] = Video(file)

@@ -39,8 +39,8 @@ def fitted(table: FrameTable, path: Path) -> FrameTable:
     # The boxes of a frame that is measured already were fractions or percentages by right.
     doubts = check_pixels(_all_boxes([frame for frame in table.frames if not frame.is_measured]), path)
     frames = list(table.frames)
-    unturned = []
-    resized = []
+    unturned: list[_Mismatch] = []
+    resized: list[_Mismatch] = []
     for place, frame in enumerate(frames):
         if frame.is_measured or not (header := read_header(frame.path)):
             continue

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -110,7 +110,7 @@ class Video:
             if number >= last and not progress:
                 return
 
-    def _decoded(self, progress: Progress) -> Iterator[tuple[int, float, av.VideoFrame]]:
+    def _decoded(self, progress: Progress) -> Generator[tuple[int, float, av.VideoFrame], None, None]:
         """The number, time and picture of each sound frame. Damage smears all frames up to the next key frame."""
         with self._open() as container:
             stream = container.streams.video[self._track]
@@ -170,7 +170,8 @@ class Video:
                 yield packet
         ends_early = end < _stated_end(container, stream) - max(0.25, 3 / self._rate)
         # A file without an index states no length, but its packets fill it.
-        is_left_unread = not stream.frames and container.size - position > max(container.size / 4, _TRAILER_BYTES)
+        size = container.size or 0
+        is_left_unread = not stream.frames and size - position > max(size / 4, _TRAILER_BYTES)
         progress.is_cut_short = ends_early or is_left_unread or broken > 0
         if ends_early and container.format.name == 'avi' and not broken:
             progress.before_loss = 0  # an AVI closes its gaps, so the frames may be missing from anywhere
@@ -189,9 +190,9 @@ class Video:
         if container.metadata.get('major_brand') in _PHOTO_BRANDS:
             cause = 'is a photo of a kind that is not read. Convert it to JPEG'
         elif not container.streams.video:
-            cause = _cause(self.path) if not container.streams else 'is not a video: it has no picture'
+            cause = 'is not a video: it has only sound' if container.streams.audio else _cause(self.path)
         elif not any(stream.codec_context for stream in container.streams.video):
-            cause = 'is cut short before its index ends, or has a codec that FFmpeg lacks. Copy it again, or convert it'
+            cause = 'has a codec that FFmpeg lacks. Convert it to H.264'
         else:
             return container
         container.close()

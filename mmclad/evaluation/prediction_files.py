@@ -171,8 +171,8 @@ def _best_overlaps(detections: Detections, frames: Sequence[Frame], places: Sequ
 
 def _better_scale(detections: Detections, frames: Sequence[Frame]) -> tuple[float, float] | None:
     """Factors for x and y that make predictions fit which do not as they are. A bare list states no size to go by."""
-    places = np.flatnonzero(np.bincount(detections.images))
-    places = [at for at in places[:: len(places) // _IMAGES_SAMPLED + 1].tolist() if len(frames[at].boxes)]
+    predicted: list[int] = np.flatnonzero(np.bincount(detections.images)).tolist()
+    places = [at for at in predicted[:: len(predicted) // _IMAGES_SAMPLED + 1] if len(frames[at].boxes)]
     sample = detections.only(np.isin(detections.images, places))
     if not places or (hits := _best_overlaps(sample, frames, places) > 0).mean() > 0.5:
         return None
