@@ -70,6 +70,7 @@ class RunFolder:
         self.gallery = self.path / 'gallery.json'
         self.continuous = self.path / 'continuous.json'
         self.gate = self.path / 'gate.json'
+        self.code = self.logs / 'code.json'  # in a sweep, the hashes of the user's modules
         self.report = self.path / 'report.html'
         self.samples_file = self.predictions / 'truth.json'
         self._record = self.path / 'run.json'
@@ -160,7 +161,7 @@ class RunFolder:
         """Refuse a folder that is no run, and has a file of the user's where a run would write."""
         if self._has_record:
             return
-        shared = (self.path, self.logs, self.samples_file, self._lock)
+        shared = (self.path, self.logs, self.code, self.samples_file, self._lock)
         ours = [*(path for path in vars(self).values() if path not in shared), self.task_model(0).parent]
         taken = [path for path in ours if os.path.lexists(path)]
         # A run that was refused before its first step leaves these two, and no record.

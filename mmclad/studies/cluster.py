@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,11 @@ from mmclad.studies.workers import Job, Process, Workers, mmclad_command
 _DEFAULTS = dict(name='mmclad', timeout_min=24 * 60, slurm_gpus_per_node=1, slurm_cpus_per_task=5)
 _SLURM_JOBS = 64
 _MOST_REQUEUES = 30
+# Slurm's states from which a job never comes back. submitit also takes SUSPENDED, CONFIGURING and others for an end.
+_ENDED = ('BOOT_FAIL', 'CANCELLED', 'COMPLETED', 'DEADLINE', 'FAILED', 'OUT_OF_MEMORY', 'REVOKED')
+# A job shows these for a while before it is queued again, or for good if it is not.
+_MAY_BE_REQUEUED = ('NODE_FAIL', 'PREEMPTED', 'TIMEOUT')
+_REQUEUE_SECONDS = 300
 
 
 class ClusterWorkers(Workers):
@@ -45,13 +51,37 @@ class ClusterWorkers(Workers):
 
     def start(self, arguments: Sequence[str], output: Path, variables: Mapping[str, str]) -> Job:
         with as_input_error('Cannot submit a job'):
-            return self._executor.submit(ResumableCommand(mmclad_command(arguments), output.absolute(), variables))
+            job = self._executor.submit(ResumableCommand(mmclad_command(arguments), output.absolute(), variables))
+        return job if self._is_local else SlurmJob(job)
 
     def stop(self, jobs: Sequence[Any]) -> None:
         for job in jobs:
             job.cancel(check=False)
         for pickled in self._folder.glob('*.pkl'):
             pickled.unlink()
+
+
+class SlurmJob:
+    """A job of submitit's that counts as done only once Slurm will not run it again."""
+
+    def __init__(self, job: Any) -> None:
+        self._job = job
+        self._seen_running = time.monotonic()
+
+    def done(self) -> bool:
+        """Whether it has ended for good."""
+        # submitit writes this file when the command ends or cannot be requeued. The listing is fresh even over NFS.
+        result = self._job.paths.result_pickle
+        if result in result.parent.iterdir():
+            return True
+        state = self._job.state.upper()
+        if not state.startswith(_MAY_BE_REQUEUED):
+            self._seen_running = time.monotonic()
+        return state.startswith(_ENDED) or time.monotonic() - self._seen_running > _REQUEUE_SECONDS
+
+    def cancel(self, check: bool) -> None:
+        """Take it out of the queue, or stop it."""
+        self._job.cancel(check=check)
 
 
 class ResumableCommand:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from mmclad.files import writing_to
+from mmclad.studies.changes import record_code
 from mmclad.studies.sweep_run import SweepRun
 from mmclad.studies.workers import Job, Workers
 
@@ -67,6 +68,8 @@ class Scheduler:
         arguments = run.arguments(self._ready_lender(run), self._imports)
         with writing_to(run.output, '--work-dir'):
             run.output.parent.mkdir(parents=True, exist_ok=True)
+            if not run.folder.has_progress:
+                record_code(run.folder, run.modules)
             with run.output.open('a', encoding='utf-8', errors='backslashreplace') as file:
                 print('$ mmclad', shlex.join(arguments), file=file)
                 output_start = file.tell()

@@ -12,6 +12,7 @@ from mmclad.errors import InputError
 from mmclad.jobs import open_trainer
 from mmclad.runs.folder import RunFolder
 from mmclad.studies.candidates import Candidate
+from mmclad.studies.changes import check_same_code, check_same_labels
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ class SweepRun:
     """A candidate with one seed, scored on one split."""
 
     def __init__(self, candidate: Candidate, seed: int, split: str, root: Path) -> None:
-        """Refuses a folder that holds a user's files, or a run of another config."""
+        """Refuses a folder that holds a user's files, or a run of another config, code or labels."""
         self.candidate, self.seed, self.split = candidate, seed, split
         self.name = (candidate.folder / (f'{split}-seed{seed}' if candidate.values else f'seed{seed}')).as_posix()
         self.folder = RunFolder(root / self.name)
@@ -32,8 +33,10 @@ class SweepRun:
         self.failure: str | None = None
         self.first_task: FirstTask | None = None
         experiment = candidate.experiment_for(seed, split)
+        self.modules: list[str] = list(experiment.config.custom_imports.imports)  # the code that its results rest on
         try:
             with open_trainer(experiment, Ranks('none')) as trainer:
+                self.modules += [type(method).__module__ for method in trainer.methods]
                 if isinstance(trainer, DetectionTrainer):
                     self.first_task = FirstTask.of(experiment, trainer.methods)
         except InputError as error:
@@ -41,6 +44,8 @@ class SweepRun:
             return
         if self.folder.has_progress:
             self.folder.check_same_config(trainer.experiment)
+            check_same_code(self.folder, self.modules)
+            check_same_labels(self.folder, experiment.settings.scenario.data_root)
 
     @property
     def is_finished(self) -> bool:

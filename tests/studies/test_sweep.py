@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 from forked import Forked
-from support import QUICK, read
+from support import QUICK, annotations, edit, read
 
-from mmclad.studies import scheduling
+from mmclad.studies import cluster, scheduling
 from mmclad.studies.grid import parse_grid
 from mmclad.studies.workers import Workers
 
@@ -210,3 +210,51 @@ def test_slurm_gets_the_options(mmclad, tmp_path, monkeypatch):
     script = next((tmp_path / 'out').rglob('7_submission.sh')).read_text()
     for line in ('partition=gpu', 'time=90', 'cpus-per-task=3', 'gpus-per-node=1'):
         assert f'#SBATCH --{line}\n' in script
+
+
+def test_a_slurm_job_has_ended_only_once_it_cannot_come_back(tmp_path, monkeypatch):
+    submitit = pytest.importorskip('submitit')
+    now, state = 0, None
+    monkeypatch.setattr(cluster, 'time', SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(submitit.SlurmJob.watcher, 'get_info', lambda *_, **__: dict(State=state))
+    job = cluster.SlurmJob(theirs := submitit.SlurmJob(tmp_path, '7'))
+    for state in ('PENDING', 'CONFIGURING', 'SUSPENDED', 'PREEMPTED', 'REQUEUED', 'NODE_FAIL', 'RUNNING', 'TIMEOUT'):
+        now += 200
+        assert not job.done(), state
+    now += 200
+    assert job.done()
+    for state in ('FAILED', 'CANCELLED by 1000', 'OUT_OF_MEMORY', 'COMPLETED'):
+        assert cluster.SlurmJob(theirs).done(), state
+    state = 'RUNNING'
+    theirs.paths.result_pickle.touch()
+    assert job.done()
+
+
+OWN_METHOD = """
+from mmclad.methods import Method
+from mmclad.registry import METHODS
+
+@METHODS.register_module(force=True)
+class Swept(Method):
+    def start_task(self, task):
+        from . import weights
+"""
+
+
+def test_old_results_are_not_served_for_new_code_or_labels(mmclad, refused, own_scenes, started, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    config(tmp_path, 'method.py', OWN_METHOD)
+    weights = config(tmp_path, 'weights.py', 'WEIGHT = 1')
+    text = "custom_imports = dict(imports=['mine.method'])\nmethods = [dict(type='Swept')]"
+    swept = config(tmp_path, 'swept.py', f"_base_ = 'mmclad::demo/finetune.py'\n{text}")
+    sweep = ['sweep', swept, '--work-dir', tmp_path / 'out', '--data-root', own_scenes, '--limit', 2]
+    sweep += ['--cfg-options', 'scenario.order=[city]']
+    assert mmclad(*sweep).status == 0
+    weights.write_text('# A remark\nWEIGHT = (1)')
+    assert (mmclad(*sweep).status, len(started)) == (0, 1)
+    weights.write_text('WEIGHT = 2')
+    assert 'The code of mine.weights has changed' in refused(*sweep)
+    (tmp_path / 'out/mine_swept/seed0/logs/code.json').unlink()
+    assert (mmclad(*sweep).status, len(started)) == (0, 1)
+    edit(annotations(own_scenes, 'test'), lambda content: content['annotations'].pop(0))
+    assert 'instance_test.json has changed' in refused(*sweep)
