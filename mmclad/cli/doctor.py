@@ -6,8 +6,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from importlib import import_module, metadata
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from mmclad.classification.cache import check_frames
@@ -23,6 +21,7 @@ from mmclad.config.experiment import Experiment, load_experiment
 from mmclad.datasets.checks import check_images, check_no_leak
 from mmclad.datasets.scenario import Scenario
 from mmclad.errors import InputError, MmcladError
+from mmclad.files.scratch import Scratch
 
 _PACKAGES = ('mmclad', 'torch', 'torchvision', 'numpy', 'cv2', 'mmengine', 'mmcv', 'mmdet', 'timm')
 _ADVICE = 'docs/install.md has versions that work together.'
@@ -62,8 +61,8 @@ def _self_test() -> int:
     from mmclad.selftest.checks import self_test
     from mmclad.selftest.workload import Workload
 
-    with TemporaryDirectory(prefix='mmclad-') as folder:
-        checks = self_test(Path(folder), Workload.full_size())
+    with Scratch() as folder:
+        checks = self_test(folder, Workload.full_size())
         return sum(not _report(name, check, _GPU_ADVICE) for name, check in checks)
 
 

@@ -20,6 +20,8 @@ from mmclad.models.weights.pretrained import without_pretrained
 
 onnxruntime = pytest.importorskip('onnxruntime')
 
+from onnx_rules import assert_portable  # noqa: E402
+
 from mmclad.deploy.onnx.geometry import Geometry  # noqa: E402
 from mmclad.deploy.onnx.graph import trace  # noqa: E402
 from mmclad.deploy.onnx.routing import traceable_scene_features  # noqa: E402
@@ -67,7 +69,7 @@ def assert_same_boxes(detector, images=IMAGES[:2], has_boxes=True):
     check_supported(detector)
     expected = [detector.eval().test_step(batch(image))[0].pred_instances for image in images]
     graph = trace(detector, Geometry(SIZE, SIZE, 'bilinear', 'cv2', SIZE, (0, 0, 0)))
-    assert {node.domain for node in graph.graph.node} == {''}
+    assert_portable(graph)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(graph.SerializeToString(), options)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cv2
 import mmcv
 import numpy as np
 from mmdet.datasets.transforms import Resize
@@ -33,7 +34,8 @@ class Geometry:
     def of(cls, experiment: Experiment, frame_size: Size, scratch: Path) -> 'Geometry':
         """Found by passing an image of noise through the test pipeline, which may only resize and pad."""
         probe = scratch / 'probe.bmp'
-        mmcv.imwrite(np.random.default_rng(0).integers(256, size=(*frame_size[::-1], 3), dtype=np.uint8), str(probe))
+        noise = np.random.default_rng(0).integers(256, size=(*frame_size[::-1], 3), dtype=np.uint8)
+        probe.write_bytes(cv2.imencode('.bmp', noise)[1].tobytes())  # imwrite would keep quiet about a full disk
         steps = build_pipeline(experiment.section('test_pipeline'), is_training=False, is_fast=False)
         packed: Any = FrameDataset([Frame.unlabelled(1, probe)], [], steps, test_mode=True)[0]
         pixels = packed['inputs'].permute(1, 2, 0).numpy()[..., ::-1]

@@ -6,6 +6,7 @@ from typing import Any
 import onnx
 import torch
 from mmengine.model import revert_sync_batchnorm
+from onnx import numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -25,7 +26,8 @@ def trace(detector: nn.Module, geometry: Geometry) -> onnx.ModelProto:
     fix_position_encodings(network)
     with tracing():
         network(image)  # some modules prepare themselves in their first pass, which must not be traced
-        # The tracing exporter runs other people's backbones as they are, and needs no further package.
+        # The tracing exporter runs other people's backbones as they are, and needs no further package. torch has
+        # deprecated it, so the `onnx` extra bounds torch.
         torch.onnx.export(
             network,
             (image,),
@@ -38,8 +40,28 @@ def trace(detector: nn.Module, geometry: Geometry) -> onnx.ModelProto:
         )
         graph = onnx.load_from_string(file.getvalue())
         graph.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 4
+        _without_float64(graph.graph)
         onnx.checker.check_model(graph)
     return graph
+
+
+def _without_float64(graph: onnx.GraphProto) -> None:
+    """D-FINE and RT-DETR compute their position encodings so, and onnxruntime before 1.24 has no such Cos."""
+    tensors = list(graph.initializer)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if node.op_type == 'Cast' and attribute.name == 'to' and attribute.i == onnx.TensorProto.DOUBLE:
+                attribute.i = onnx.TensorProto.FLOAT
+            elif attribute.HasField('t'):
+                tensors.append(attribute.t)
+            elif attribute.HasField('g'):
+                _without_float64(attribute.g)
+    for tensor in tensors:
+        if tensor.data_type == onnx.TensorProto.DOUBLE:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype('float32'), tensor.name))
+    for value in (*graph.value_info, *graph.output):
+        if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
 
 
 class _PixelsToBoxes(nn.Module):
@@ -52,7 +74,8 @@ class _PixelsToBoxes(nn.Module):
         self._is_rgb = detector.data_preprocessor._channel_conversion
 
     def forward(self, image: Tensor) -> Found:
-        pixels = self._padded_as_in_pipeline(image.permute(0, 3, 1, 2).float())
+        # TensorRT takes uint8 only where it goes straight into a Cast.
+        pixels = self._padded_as_in_pipeline(image.float().permute(0, 3, 1, 2))
         inputs = with_known_shape(self._normalised(pixels))
         self._routing.route(inputs)
         boxes, scores, labels = find_boxes(self.detector, inputs, self._geometry.padded_size[::-1])

@@ -17,7 +17,7 @@ from mmclad.datasets.images import as_displayed, open_rgb, read_header
 from mmclad.demo.scenes import write_scenes
 from mmclad.deploy.onnx.geometry import Size
 from mmclad.errors import InputError, listing
-from mmclad.files import portable_path
+from mmclad.files import atomic_writer, portable_path
 from mmclad.runs.check_sets import CheckSet, read_check_sets, stored_check_set
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import FrameStore
@@ -115,5 +115,6 @@ def _stretched(frame: Frame, size: Size, scratch: Path) -> Frame:
     if frame.size == size:
         return frame
     image, path = open_rgb(frame.path), scratch / f'stretched-{len(list(scratch.iterdir()))}.jpg'
-    image.resize(size).save(path, quality=95)
+    with atomic_writer(path) as file:
+        image.resize(size).save(file, 'JPEG', quality=95)
     return replace(frame, path=path, size=size, boxes=frame.boxes * np.tile(np.divide(size, image.size), 2))

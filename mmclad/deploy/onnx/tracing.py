@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mmclad.errors import InputError
 
 OPSET = 17
+_YOLOS_RESIZERS = ('InterpolateInitialPositionEmbeddings', 'InterpolateMidPositionEmbeddings')
 
 
 @contextmanager
@@ -37,18 +38,22 @@ def with_known_shape(tensor: Tensor) -> Tensor:
 
 
 def fix_position_encodings(model: nn.Module) -> None:
-    """Have each ViT of ``transformers`` resize its position encodings once, since ONNX lacks some ways to."""
+    """Have each ViT of ``transformers`` resize its position encodings once, since runtimes lack some ways to."""
     for module in model.modules():
         if resize := getattr(module, 'interpolate_pos_encoding', None):
             module.interpolate_pos_encoding = _once_for_each_size(resize)  # type: ignore[assignment]
+        elif type(module).__name__ in _YOLOS_RESIZERS:
+            module.forward = _once_for_each_size(module.forward)  # type: ignore[method-assign]
 
 
 def _once_for_each_size(resize: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    kept: dict[tuple[int, int], Tensor] = {}
+    kept: dict[tuple[int, ...], Tensor] = {}
 
-    def resized(embeddings: Tensor, height: int, width: int) -> Tensor:
-        if (size := (int(height), int(width))) not in kept:
-            kept[size] = resize(embeddings, *size)
+    def resized(*arguments: Any) -> Tensor:
+        # The last arguments are a height and a width, or a pair of them.
+        size = tuple(map(int, arguments[-1] if isinstance(arguments[-1], tuple | list) else arguments[-2:]))
+        if size not in kept:
+            kept[size] = resize(*arguments)
         return kept[size]
 
     return resized
