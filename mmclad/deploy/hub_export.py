@@ -33,7 +33,8 @@ def _processor(detector: HubDetector, experiment: Experiment) -> dict[str, Any]:
     config = experiment.config
     steps = [step for step in config.test_pipeline if not step.type.startswith(('Load', 'Pack'))]
     preprocessor = config.model.get('data_preprocessor') or {}
-    if [step.type for step in steps] != ['Resize'] or not steps[0].get('scale') or not preprocessor.get('bgr_to_rgb'):
+    is_one_resize = [step.type for step in steps] in (['Resize'], ['YolosResize'])
+    if not is_one_resize or not steps[0].get('scale') or not preprocessor.get('bgr_to_rgb'):
         raise InputError(
             "An image processor of transformers cannot do what this run's test_pipeline does. It takes RGB images and "
             'one Resize with a scale.'
