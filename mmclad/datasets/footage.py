@@ -17,6 +17,7 @@ from mmclad.datasets.formats.finder import files_under
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import natural_order
 from mmclad.datasets.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, as_displayed, check_depth, read_header
+from mmclad.datasets.pictures import drawn_among
 from mmclad.datasets.video import Video, VideoFrame
 from mmclad.errors import InputError, listing
 from mmclad.files import read_bytes
@@ -27,20 +28,8 @@ _SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 # What lies among footage and is plainly none: labels, notes, subtitles and GPS logs.
 _SIDE_FILES = frozenset(
     (
-        '.json',
-        '.txt',
-        '.xml',
-        '.csv',
-        '.yaml',
-        '.yml',
-        '.ini',
-        '.names',
-        '.md',
-        '.html',
-        '.log',
-        '.srt',
-        '.gpx',
-        '.nmea',
+        *('.json', '.txt', '.xml', '.csv', '.yaml', '.yml', '.ini', '.names', '.manifest'),
+        *('.md', '.html', '.log', '.srt', '.gpx', '.nmea'),
     )
 )
 _JPEG_QUALITY = 95
@@ -76,7 +65,7 @@ class Footage:
 
     def __init__(self, paths: Iterable[Path], every: float | None = None, without: Path | None = None) -> None:
         self._every = every
-        self.files, self.videos = _readable(_files_of(paths, without))
+        self.files, self.videos = _readable(_without_drawn(_files_of(paths, without)))
         check_depth(self.files)
         self._stems = _distinct_stems(self.files, self.videos)
         self._root = os.path.commonpath({os.path.normpath(file.parent) for file in self.files})
@@ -189,6 +178,17 @@ def _files_of(paths: Iterable[Path], without: Path | None) -> dict[Path, bool]:
             listing(unknown, 3),
         )
     return {file: file in named for file in files.values()}
+
+
+def _without_drawn(files: dict[Path, bool]) -> dict[Path, bool]:
+    """The files without the pictures that mmclad drew boxes on, from which a model would learn to find those."""
+    drawn = set(drawn_among([file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]))
+    names = listing(sorted(drawn), 3)
+    if drawn and len(drawn) == len(files):
+        raise InputError(f'All {len(drawn)} images have boxes drawn on them: {names}. Give the original footage.')
+    if drawn:
+        logger.warning('Left out %d pictures with boxes drawn on them: %s.', len(drawn), names)
+    return {file: is_named for file, is_named in files.items() if file not in drawn}
 
 
 def _readable(files: Mapping[Path, bool]) -> tuple[list[Path], dict[Path, Video]]:

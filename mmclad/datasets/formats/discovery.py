@@ -22,6 +22,7 @@ from mmclad.datasets.formats.yolo_files import parse_numbers
 from mmclad.datasets.formats.yolo_layouts import darknet_sets, ultralytics_sets
 from mmclad.datasets.frames import FrameTable
 from mmclad.datasets.images import IMAGE_SUFFIXES, check_depth
+from mmclad.datasets.pictures import with_originals
 from mmclad.datasets.sizes import fitted
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path, sha256, size_of
@@ -82,6 +83,7 @@ def read_labels(labels: LabelSet, base: Path, root: Path) -> tuple[FrameTable, s
     with in_background(partial(sha256, labels.path), size_of(labels.path)) as digest_of_path:
         table, files = labels.read(ImageFinder(base, root, labels.path))
         digests = [digest_of_path() if file == labels.path else sha256(file) for file in files]
+    table = with_originals(table, labels.path)
     counts = Counter(str(frame.path) for frame in table.frames)
     if repeated := [image for image, count in counts.items() if count > 1 and Path(image).is_file()]:
         raise InputError(
