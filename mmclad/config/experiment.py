@@ -39,6 +39,7 @@ _STREAM_DEFAULTS: dict[str, Any] = dict(augmentations=[], train_cfg=dict(max_epo
 _LOADER_KEYS = ('dataset', 'sampler', 'batch_sampler', 'persistent_workers', 'drop_last', 'pin_memory')
 _REPLACED_KEYS = dict(train_cfg=('type', 'val_interval'), train_dataloader=_LOADER_KEYS, test_dataloader=_LOADER_KEYS)
 _IGNORING_ASSIGNERS = ('ApproxMaxIoUAssigner', 'ATSSAssigner', 'MaxIoUAssigner')
+_SIZING_KEYS = {'scale', 'scales', 'scale_factor', 'img_scale', 'size', 'crop_size', 'transforms'}
 # A run may be resumed with other values for these, since they do not change what it learns.
 _FREE_ON_RESUME = (
     'work_dir',
@@ -207,6 +208,15 @@ def set_num_classes(node: Any, count: int) -> None:
         node = [child for key, child in node.items() if key not in ('rpn_head', 'backbone')]
     for child in node if isinstance(node, list | tuple) else ():
         set_num_classes(child, count)
+
+
+def set_input_size(config: ConfigDict, size: tuple[int, int]) -> None:
+    """Train and test at this width and height."""
+    for key in ('train_pipeline', 'test_pipeline'):
+        sizing = [step for step in config.get(key) or () if _SIZING_KEYS & step.keys()]
+        if len(sizing) != 1 or 'scale' not in sizing[0]:
+            raise InputError(f'--size needs a {key} in which one step, with a scale, sets the size. Edit the config.')
+        sizing[0].scale = size
 
 
 def _heed_ignored_boxes(model: ConfigDict) -> None:

@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mmengine.config import ConfigDict
 
 from mmclad.compat.configs import PACKAGED_CONFIGS
-from mmclad.config.experiment import Experiment, experiment_of, read_config
+from mmclad.config.experiment import Experiment, experiment_of, read_config, set_input_size
 from mmclad.config.schema import IGNORE, ScenarioSpec, normalize_name
 from mmclad.datasets.class_graph import ClassGraph
 from mmclad.datasets.frames import Frame
@@ -17,7 +16,6 @@ from mmclad.datasets.scenario import Scenario
 from mmclad.deploy.data_flags import DataFlags
 from mmclad.deploy.public_models import open_public_model
 from mmclad.deploy.recipe import Machine, recipe
-from mmclad.deploy.timing import duration, expected_seconds
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path
 from mmclad.runs.folder import RunFolder
@@ -28,15 +26,25 @@ _BASE = PACKAGED_CONFIGS / '_base_' / 'public.py'
 
 
 def fine_tuning_experiment(
-    name: str, data: DataFlags, graph: Path | None, options: Mapping[str, Any], machine: Machine, resume: bool
+    name: str,
+    data: DataFlags,
+    graph: Path | None,
+    options: Mapping[str, Any],
+    machine: Machine,
+    resume: bool,
+    size: tuple[int, int] | None = None,
 ) -> Experiment:
     """Choose all settings and log them. A resumed run keeps those that it began with, on whatever machine."""
     source = name.rstrip('/') if '://' in name else str(portable_path(name).absolute())
     options = {'work_dir': f'work_dirs/{PurePosixPath(source).name}_{data.name.strip()}', **options}
     folder = RunFolder(options['work_dir'])
+    if 'train_pipeline.2.scale' in options and 'test_pipeline.1.scale' not in options:
+        raise InputError('With train_pipeline.2.scale it would train at one size and test at another. Use --size WxH.')
     if resume and folder.has_progress:
         config = folder.read_experiment().config
         config.update(ConfigDict(public_model=source, scenario=data.scenario(_classes(data))))
+        if size:
+            set_input_size(config, size)
         return experiment_of(config, folder.config, options)
 
     model, classes = open_public_model(name), _classes(data)
@@ -45,15 +53,15 @@ def fine_tuning_experiment(
     matched = ClassGraph.load(graph).match(classes, model.classes)
     config.load_from_classes = _renamed(model.classes, matched)
     scenario = Scenario(ScenarioSpec.model_validate(config.scenario.to_dict()), options.get('limit'))
-    train, val = (scenario.splits(split)[0].frames for split in ('train', 'val'))
-    chosen = recipe(model, train, machine)
+    train = scenario.splits('train')[0].frames
+    chosen = recipe(model, train, machine, len(matched) < len(classes), size)
     config.update(ConfigDict(chosen, methods=[*chosen['methods'], *config.methods]))
     if options.get('keep_images') is False:  # features would say much of the images too
         config.methods = [method for method in config.methods if method.type not in ('Replay', 'FeatureCache')]
     experiment = experiment_of(config, _BASE, options)
     if not folder.has_progress:
         _log_classes(classes, matched)
-        _log_choices(experiment, train, val, machine)
+        _log_choices(experiment, train)
     return experiment
 
 
@@ -84,7 +92,7 @@ def _log_classes(classes: list[str], matched: Mapping[str, str]) -> None:
         logger.info('New classes: %s. --class-graph can name synonyms for them.', listing(fresh, 100))
 
 
-def _log_choices(experiment: Experiment, train: list[Frame], val: list[Frame], machine: Machine) -> None:
+def _log_choices(experiment: Experiment, train: list[Frame]) -> None:
     config, settings = experiment.config, experiment.settings
     scale = next((step.scale for step in config.test_pipeline if step.get('scale')), None)
     logger.info('Input size: %s', 'x'.join(map(str, scale)) if scale else 'as the images are')
@@ -99,8 +107,3 @@ def _log_choices(experiment: Experiment, train: list[Frame], val: list[Frame], m
         'Schedule: %d steps (%.3g epochs of %d images), batch size %d, learning rate %s',
         *(steps, steps / per_epoch, len(train), batch_size, rate),
     )
-    # The run raises the same errors, and there all of its processes learn of them.
-    with suppress(InputError):
-        if machine.is_main:
-            seconds = expected_seconds(experiment, train, val, steps * batch_size) / machine.processes
-            logger.info('Expected time: about %s', duration(seconds))

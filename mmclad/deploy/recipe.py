@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.config import ConfigDict
 
+from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.config.experiment import read_config
 from mmclad.datasets.frames import Frame
 from mmclad.deploy.public_models import PublicModel
 from mmclad.speedups.bfloat16 import cpu_has_bfloat16
@@ -17,6 +20,8 @@ from mmclad.speedups.bfloat16 import cpu_has_bfloat16
 _OBJECT_SIDE = 32
 _LEAST_OF_TESTED_SIZE = 0.6  # DETR trains on shortest sides from 480, and is tested at 800
 _MOST_CPU_PIXELS = 1024 * 576
+_FLIP = dict(type='RandomFlip', prob=0.5)
+_NEW_CLASSES = PACKAGED_CONFIGS / '_base_' / 'public_new_classes.py'
 
 
 @dataclass(frozen=True)
@@ -37,25 +42,61 @@ class Machine:
         return cls(torch.cuda.is_available(), cpu_has_bfloat16(), processes or 1, rank == 0)
 
 
-def recipe(model: PublicModel, frames: Sequence[Frame], machine: Machine) -> dict[str, Any]:
+def recipe(
+    model: PublicModel,
+    frames: Sequence[Frame],
+    machine: Machine,
+    has_new_classes: bool = False,
+    size: tuple[int, int] | None = None,
+) -> dict[str, Any]:
     """The config keys that are chosen. A GPU trains all of the model, and a CPU what comes after the costly parts."""
     config = model.config | ({} if machine.has_gpu else _frozen(model.config, machine))
     is_cached = config.get('frozen') == 'encoder'
-    batch_size = machine.processes * math.ceil((8 if machine.has_gpu else 4) / machine.processes)
     images_to_see, most_epochs = (100_000, 12) if machine.has_gpu else (1000, 4)
     workers = 2 if machine.has_gpu else 0
-    load, pack, resize = dict(type='LoadImageFromFile'), dict(type='PackDetInputs'), _resize(model, frames, machine)
-    flips = [] if is_cached else [dict(type='RandomFlip', prob=0.5)]  # a flipped image would be encoded again
-    return dict(
+    load = dict(type='LoadImageFromFile')
+    pack = dict(type='PackDetInputs')
+    resize = _resize(model, frames, machine, size)
+    flips = [] if is_cached else [_FLIP]  # a flipped image would be encoded again
+    chosen = ConfigDict(
         model=config,
         amp=config.get('frozen_dtype') == 'bfloat16',
         methods=[dict(type='FeatureCache')] if is_cached else [],
         train_pipeline=[load, dict(type='LoadAnnotations'), resize, *flips, pack],
         test_pipeline=[load, resize, pack],
         train_cfg=dict(max_epochs=min(math.ceil(images_to_see / len(frames)), most_epochs)),
-        train_dataloader=dict(batch_size=batch_size, num_workers=workers),
+        train_dataloader=dict(batch_size=_batch_size(8 if machine.has_gpu else 4, machine), num_workers=workers),
         test_dataloader=dict(batch_size=1, num_workers=workers),  # so that no image is padded
     )
+    if has_new_classes:
+        learn_new_classes(chosen, len(frames), machine)
+    return chosen
+
+
+def learn_new_classes(config: ConfigDict, images: int, machine: Machine) -> None:
+    """Change a config that ``recipe`` made, so that it can learn a class which its weights lack from so many images.
+
+    DETR's encoder has learned to pass over all but its own classes, and no decoder can bring back what it dropped.
+    """
+    config.update(read_config(_NEW_CLASSES))
+    model = config.model
+    if model.get('architecture', {}).get('model_type') == 'detr':
+        model.auxiliary_loss = True
+        model.architecture = dict(model.architecture, dropout=0.0)
+    if model.get('frozen') == 'encoder':
+        model.frozen = 'backbone'
+    if _FLIP not in config.train_pipeline:
+        config.train_pipeline.insert(-1, ConfigDict(_FLIP))
+    images_to_see, most_epochs = (100_000, 100) if machine.has_gpu else (2600, 30)
+    config.train_cfg = dict(max_epochs=min(math.ceil(images_to_see / images), most_epochs))
+    if not machine.has_gpu:
+        # Small batches give more steps. Images pass one by one, so that none is padded and each is found in the cache.
+        config.train_dataloader.batch_size = _batch_size(2, machine)
+        config.optim_wrapper.accumulative_counts = config.train_dataloader.batch_size // machine.processes
+
+
+def _batch_size(least: int, machine: Machine) -> int:
+    return machine.processes * math.ceil(least / machine.processes)
 
 
 def _frozen(model: dict[str, Any], machine: Machine) -> dict[str, Any]:
@@ -67,17 +108,19 @@ def _frozen(model: dict[str, Any], machine: Machine) -> dict[str, Any]:
     return dict(frozen='encoder', frozen_dtype='bfloat16' if machine.has_bfloat16 else 'float32')
 
 
-def _resize(model: PublicModel, frames: Sequence[Frame], machine: Machine) -> dict[str, Any]:
+def _resize(
+    model: PublicModel, frames: Sequence[Frame], machine: Machine, wanted: tuple[int, int] | None
+) -> dict[str, Any]:
     sized = [(frame, frame.size) for frame in frames if frame.size]
-    scale = model.size
+    scale = wanted or model.size
     if not sized:  # the images are missing, which the run will report
         return dict(type='Resize', scale=scale, keep_ratio=model.keeps_ratio)
     long, short = np.median([sorted(size, reverse=True) for _, size in sized], axis=0)
-    if model.keeps_ratio:
+    if model.keeps_ratio and not wanted:
         sides = np.concatenate([np.sqrt(frame.boxes[:, 2:].prod(1)) * long / max(size) for frame, size in sized])
         tested = min(max(scale) / long, min(scale) / short)
-        wanted = _OBJECT_SIDE / np.median(sides) if len(sides) else tested
-        factor = np.clip(wanted, _LEAST_OF_TESTED_SIZE * tested, tested)
+        suited = _OBJECT_SIDE / np.median(sides) if len(sides) else tested
+        factor = np.clip(suited, _LEAST_OF_TESTED_SIZE * tested, tested)
         if not machine.has_gpu:
             factor = min(factor, math.sqrt(_MOST_CPU_PIXELS / (long * short)))
         scale = (round(factor * long), round(factor * short))

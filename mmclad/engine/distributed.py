@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from mmclad.errors import InputError, MmcladError
+from mmclad.errors import InputError, MmcladError, reporting_full_disk
 
 T = TypeVar('T')
 
@@ -57,7 +57,8 @@ class Ranks:
         """Raise one rank's error on all ranks when the block ends. No collective call may be inside it."""
         failure = None
         try:
-            yield
+            with reporting_full_disk():
+                yield
         except MmcladError as error:
             if self.world_size == 1:
                 raise

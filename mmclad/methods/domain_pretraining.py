@@ -52,7 +52,7 @@ class DomainPretraining(Method):
         if hasattr(self.run.detector, 'adapters'):
             raise InputError('It changes the backbone, which Adapters keep as it is. Leave one out.')
         if getattr(self.run.detector, 'can_cache', False):
-            raise InputError("It changes the backbone, which frozen='encoder' keeps as it is. Leave one out.")
+            raise InputError('It changes the backbone, which model.frozen keeps as it is. Leave one out.')
 
     def start_task(self, task: Task) -> None:
         if not task.unlabelled:

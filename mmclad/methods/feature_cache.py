@@ -56,7 +56,7 @@ class FeatureStore:
 
 @METHODS.register_module()
 class FeatureCache(Method):
-    """Computes the features of a frozen DETR encoder once for each image. It changes no result.
+    """Computes the output of DETR's frozen parts once for each image. It changes no result.
 
     An image is known by its pixels after the pipeline, so one that is cropped or tinted at random is never found again.
 
@@ -74,7 +74,9 @@ class FeatureCache(Method):
 
     def setup(self) -> None:
         if not getattr(self.run.detector, 'can_cache', False):
-            raise InputError("It needs DETR as a HubDetector with frozen='encoder'. Leave it out of methods.")
+            raise InputError(
+                "It needs DETR as a HubDetector with frozen='backbone' or 'encoder'. Leave it out of methods."
+            )
         # Features say much of an image, so --no-images forbids them too.
         self._store = FeatureStore(self._folder, self._gigabytes) if self.run.keeps_images else None
         self.run.detector.use_cache(self._store)

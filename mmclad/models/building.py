@@ -72,6 +72,7 @@ class ModelBuilder:
             weights = fetch_weights(self.load_from)
             if isinstance(model, HubDetector):
                 weights = for_hub_detector(model, weights, self.load_from_classes)
+                model.start_as_any_object(weights.tensors)
             load_detector(
                 model, replace(weights, classes=self.load_from_classes or weights.classes), self.classes, rows
             )

@@ -15,16 +15,19 @@ from footage import export_footage
 from forked import without_supervisor
 from hub_models import save_model, their_detections
 from mmengine.config import Config
+from mmengine.dataset import Compose
 from PIL import Image
 from safetensors.torch import load_file
-from support import QUICK, edit, read, same_weights, small_config, small_detector, weights
+from support import QUICK, edit, read, same_weights, small_config, small_detector, train_arguments, weights
 
 from mmclad import api
 from mmclad.cli import main
 from mmclad.config.experiment import load_experiment
 from mmclad.datasets.frames import Frame
+from mmclad.datasets.loading import build_pipeline
 from mmclad.deploy.public_models import PublicModel, open_public_model
 from mmclad.deploy.recipe import Machine, recipe
+from mmclad.deploy.shortfall import shortfall
 from mmclad.runs.folder import RunFolder
 
 SHORT = ['--cfg-options', 'train_cfg.max_epochs=2']
@@ -103,9 +106,9 @@ def test_a_hub_model_is_fetched_and_the_choices_are_printed(hub, day, tmp_path, 
     still = 'optim_wrapper.optimizer.lr=0'
     done = mmclad(*training('hf://owner/tiny', day, tmp_path / 'run', *flags, still))
     assert done.status == 0, done.err
-    for words in ('Pedestrian (from person)', 'omnibus9 (from bus)', 'zeppelin', 'Input size: ', 'batch size 4'):
+    for words in ('Pedestrian (from person)', 'omnibus9 (from bus)', 'zeppelin', 'Input size: ', 'batch size 2'):
         assert words in done.err
-    assert 'Expected time: about' in done.err
+    assert 'next to nothing' not in done.out  # a trial is not meant to learn
 
     classes, ours = read(tmp_path / 'run/results.json')['classes'], weights(tmp_path / 'run')
     theirs = load_file(hub.folder / 'model.safetensors')['class_labels_classifier.weight']
@@ -176,7 +179,7 @@ def test_two_ranks_train_rt_detr_to_the_same_weights(day, tmp_path):
     assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
     assert same_weights(tmp_path / 'after-0-rank0.pth', tmp_path / 'after-0-rank1.pth')
     assert not same_weights(tmp_path / 'before-0-rank0.pth', tmp_path / 'after-0-rank0.pth')
-    assert 'Expected time' in first.stderr
+    assert 'Schedule: ' in first.stderr
 
 
 def test_an_update_replays_merges_distils_and_adds_a_class(run, night, tmp_path, mmclad):
@@ -272,6 +275,66 @@ def test_the_packaged_configs_train_with_a_small_detr_in_place_of_theirs(detr, s
     }
     run = api.train(f'bdd_mini_detr/{name}', data_root=scenes, work_dir=tmp_path, options=options)
     assert not same_weights(*(run.path / f'models/after-{row}.pth' for row in range(2)))
+
+
+@pytest.mark.parametrize('has_gpu', [False, True])
+@pytest.mark.parametrize('images', [100, 222, 5000])
+def test_a_class_that_the_weights_lack_gets_a_learning_encoder_and_many_steps(has_gpu, images):
+    model = PublicModel(dict(type='HubDetector', architecture=dict(model_type='detr')), '', [], (1333, 800), True)
+    frame = Frame(1, Path(), (640, 360), {}, np.array([[0, 0, 50, 50]]), np.zeros(1), np.zeros(1))
+    chosen = recipe(model, [frame] * images, Machine(has_gpu, has_bfloat16=False), has_new_classes=True)
+    assert chosen.model.get('frozen') == (None if has_gpu else 'backbone')
+    assert chosen.train_cfg.max_epochs * images / chosen.train_dataloader.batch_size >= 1200
+    assert 'dropout' not in model.config['architecture']
+
+
+def test_known_classes_keep_the_frozen_encoder_and_one_new_class_frees_it(detr, day, tmp_path, mmclad):
+    known = ['Cyclist=', 'Tricycle=', 'Tram=']
+    for name, mapping in dict(known=known, mixed=[*known, 'Truck=zeppelin']).items():
+        done = mmclad(
+            *training(detr, day, tmp_path / name, '--map', *mapping, '--cfg-options', 'train_cfg.max_epochs=1')
+        )
+        assert done.status == 0, done.err
+    start = load_file(detr / 'model.safetensors')['model.input_projection.weight']
+    assert weights(tmp_path / 'known')['network.model.input_projection.weight'].equal(start)
+    assert not weights(tmp_path / 'mixed')['network.model.input_projection.weight'].equal(start)
+
+
+def test_a_run_that_learned_next_to_nothing_says_so_first_and_why(detr, day, tmp_path, mmclad):
+    options = ['--size', '48x32', '--cfg-options', 'train_cfg.max_epochs=1', 'model.frozen=encoder']
+    done = mmclad(*training(detr, day, tmp_path / 'run', '--map', 'Car=zeppelin', *options))
+    assert done.out.startswith('This run learned next to nothing of "day": its mAP50 is 0.')
+    (steps,) = read(tmp_path / 'run/results.json')['run']['steps']
+    for cause in ('model.frozen=backbone', f'It took {steps} steps', 'few training boxes of', 'larger --size'):
+        assert cause in done.out
+    assert 'random weights' not in done.out
+
+    experiment, results = RunFolder(tmp_path / 'run').read_experiment(), read(tmp_path / 'run/results.json')
+    results['scores'][0][0]['mAP50'] = 40  # its classes have too few held-out boxes to be judged alone
+    experiment.settings.work_dir = str(tmp_path / 'run')
+    assert shortfall(experiment, results) is None
+
+
+@pytest.mark.parametrize('source', ['model', 'config'])
+def test_size_is_that_of_training_and_of_testing(detr, day, scenes, tmp_path, mmclad, refused, source):
+    run = tmp_path / 'run'
+    train = training(detr, day, run)
+    if source == 'config':
+        assert '--size needs a train_pipeline' in refused(*train_arguments(scenes, run, '--size', '80x48'))
+        clad = load_experiment('clad_d/finetune').config.to_dict()
+        pipelines = [f'{key}={clad[key]}' for key in ('train_pipeline', 'test_pipeline')]
+        train = train_arguments(scenes, run, '--cfg-options', 'scenario.order=[city]', *pipelines)
+    train += ['--limit', '2', '--resume']
+    assert mmclad(*train, '--size', '80x48').status == 0
+    config = RunFolder(run).read_experiment().config
+    for steps in (config.train_pipeline, config.test_pipeline):
+        loaded = dict(img_path=str(next(day.rglob('*.jpg'))), instances=[])
+        assert Compose(build_pipeline(steps, is_training=False, is_fast=False))(loaded)['inputs'].shape[1:] == (48, 80)
+    assert 'config changed' in refused(*train, '--size', '160x96')
+
+
+def test_a_size_for_training_alone_is_refused(detr, day, tmp_path, refused):
+    assert '--size WxH' in refused(*training(detr, day, tmp_path, '--cfg-options', 'train_pipeline.2.scale=(96,64)'))
 
 
 def test_labels_without_a_box_are_refused(detr, day, tmp_path, refused):

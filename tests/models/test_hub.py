@@ -7,7 +7,7 @@ import torch
 from hub_models import ARCHITECTURES, CLASSES, save_model, their_detections
 from mmdet.structures import DetDataSample
 from mmengine.registry import init_default_scope
-from support import read, toy_batch
+from support import assert_near, read, toy_batch
 
 from mmclad.deploy.public_models import open_public_model
 from mmclad.engine.mixed_precision import keep_boxes_in_float32
@@ -19,6 +19,7 @@ from mmclad.models.building import ModelBuilder
 from mmclad.models.growing import grown_model
 
 FAMILIES = ['detr', 'rt_detr', 'd_fine', 'yolos']
+CACHED = [('detr', 'backbone'), ('detr', 'encoder')]
 IMAGE = np.random.default_rng(0).integers(0, 256, (64, 96, 3), dtype=np.uint8)
 
 
@@ -53,7 +54,7 @@ def logits(detector):
     return detector.eval()(toy_batch([False])[0], mode='tensor')[0]
 
 
-@pytest.mark.parametrize(('kind', 'frozen'), [*((kind, None) for kind in ARCHITECTURES), ('detr', 'encoder')])
+@pytest.mark.parametrize(('kind', 'frozen'), [*((kind, None) for kind in ARCHITECTURES), *CACHED])
 def test_before_training_the_detections_are_those_of_transformers(folders, kind, frozen):
     (ours,) = detect(builder(folders[kind], frozen=frozen).initial(), IMAGE)
     boxes, scores, names = their_detections(folders[kind], IMAGE)
@@ -170,6 +171,33 @@ def test_the_cache_changes_no_bit_and_never_serves_other_pixels_or_weights(folde
     detector.load_state_dict(state)
     assert not detect(detector, *images)[0].bboxes.equal(plain[0].bboxes)
     assert len(list(tmp_path.rglob('*.safetensors'))) == 4
+
+
+def test_a_cached_backbone_leaves_the_encoder_its_plain_gradients(folders, tmp_path):
+    plain, cached = (builder(folders['detr'], frozen=frozen).initial().eval() for frozen in (None, 'backbone'))
+    cached.use_cache(FeatureStore(tmp_path, gigabytes=1))
+    gradients = []
+    for detector in (plain, cached, cached):
+        loss = detector(*toy_batch([False] * 2), mode='loss')['loss_detection']
+        gradients += torch.autograd.grad(loss, detector.network.model.input_projection.weight)
+    assert_near(gradients[1], gradients[0], tolerance=1e-3)
+    assert gradients[2].equal(gradients[1])
+    assert len(list(tmp_path.rglob('*.safetensors'))) == 2
+
+
+def test_an_auxiliary_loss_is_that_of_a_decoder_cut_short_and_changes_no_prediction(folders):
+    detector = builder(folders['detr'], auxiliary_loss=True).initial().eval()
+    plain = builder(folders['detr']).initial().eval()
+    losses = detector(*toy_batch([False]), mode='loss')
+    assert losses['loss_detection'] == plain(*toy_batch([False]), mode='loss')['loss_detection']
+    del plain.network.model.decoder.layers[1]
+    torch.testing.assert_close(losses['d0.loss'], plain(*toy_batch([False]), mode='loss')['loss_detection'])
+
+
+@pytest.mark.parametrize('kind', ['detr', 'yolos'])
+def test_a_class_that_the_weights_lack_starts_as_any_object(folders, kind):
+    whole, some = (logits(builder(folders[kind], names).initial()) for names in (CLASSES, ['car', 'pothole']))
+    torch.testing.assert_close(some[..., 1], whole[..., :-1].mean(-1) + np.log(len(CLASSES)))
 
 
 def test_a_full_cache_warns_once_and_goes_on(tmp_path, caplog):

@@ -1,8 +1,8 @@
 """DETR, RT-DETR, D-FINE and YOLOS of ``transformers``, as one MMDetection detector."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -13,12 +13,14 @@ from mmengine.structures import InstanceData
 from pydantic import NonNegativeFloat, validate_call
 from torch import Tensor, nn
 
+from mmclad.errors import InputError
 from mmclad.models.hub.architecture import build_network
 from mmclad.models.hub.families import family_of
-from mmclad.models.hub.frozen import Cache, FrozenEncoder
+from mmclad.models.hub.frozen import Cache, FrozenFeatures
 from mmclad.registry import MODELS
 
 _CLASS_PRIOR = 0.01
+_SOFTMAX_LAYERS = ('class_labels_classifier', 'class_labels_classifier.layers.2')  # DETR's and YOLOS's
 
 
 class _Maps(nn.Module):
@@ -39,7 +41,8 @@ class HubDetector(BaseDetector):
     Args:
         architecture: The keys of its ``config.json`` that shape the network.
         frozen: The last part that does not learn.
-        frozen_dtype: The type in which DETR's backbone and encoder run while both are frozen.
+        frozen_dtype: The type in which DETR's frozen parts run.
+        auxiliary_loss: Whether each layer of DETR's decoder is trained to detect, as in its paper.
         score_thr: Detections with a lower score are left out.
     """
 
@@ -52,6 +55,7 @@ class HubDetector(BaseDetector):
         frozen_dtype: Literal['float32', 'bfloat16'] = 'float32',
         score_thr: NonNegativeFloat = 0,
         data_preprocessor: dict[str, Any] | None = None,
+        auxiliary_loss: bool = False,
     ) -> None:
         super().__init__(data_preprocessor or dict(type='DetDataPreprocessor'))
         self.family = family = family_of(architecture.get('model_type'))
@@ -63,19 +67,37 @@ class HubDetector(BaseDetector):
         self.frozen_parts = [f'network.{name}' for name in (parts[frozen] if frozen else ())]
         for name in self.frozen_parts:
             self.get_submodule(name).requires_grad_(False).eval()
-        self.can_cache = frozen == 'encoder' and architecture['model_type'] == 'detr'
+        is_detr = architecture['model_type'] == 'detr'
+        if auxiliary_loss and not is_detr:
+            raise InputError("auxiliary_loss is for DETR. The other kinds have theirs in the model's architecture.")
+        self._has_auxiliary_loss = auxiliary_loss
+        self.can_cache = is_detr and frozen is not None
         self.use_cache(None)
 
     def use_cache(self, cache: Cache | None) -> None:
-        """Keep the frozen encoder's output for each image in this cache."""
+        """Keep the frozen parts' output for each image in this cache."""
         self._cache = cache
-        self._encoder = FrozenEncoder(self.network.model, self._frozen_dtype, cache) if self.can_cache else None
+        self._features = None
+        if self.can_cache:
+            self._features = FrozenFeatures(self.network.model, self.frozen == 'encoder', self._frozen_dtype, cache)
 
     def init_weights(self) -> None:
         """``transformers`` has drawn the weights. Its first sigmoid scores are too high where classes are few."""
         for name, layer in () if self.family.has_background else self.network.named_modules():
             if isinstance(layer, nn.Linear) and ('class_embed' in name or 'score_head' in name):
                 nn.init.constant_(layer.bias, math.log(_CLASS_PRIOR / (1 - _CLASS_PRIOR)))
+
+    @torch.no_grad()
+    def start_as_any_object(self, tensors: Mapping[str, Tensor]) -> None:
+        """Under a softmax, start every class as the mean of those in these weights, before known ones get their rows.
+
+        Against the row for "no object", that tells objects from their copies and from the background at once.
+        """
+        for name, ours in self.network.named_parameters():
+            theirs = tensors.get(f'network.{name}')
+            is_row = name.rpartition('.')[0] in _SOFTMAX_LAYERS
+            if is_row and theirs is not None and theirs.shape[1:] == ours.shape[1:]:
+                ours[:-1] = theirs[:-1].mean(0) + (math.log(len(theirs) - 1) if ours.ndim == 1 else 0)
 
     def train(self, mode: bool = True) -> 'HubDetector':
         super().train(mode)
@@ -86,8 +108,8 @@ class HubDetector(BaseDetector):
     def _describe(self, inputs: Tensor) -> list[Tensor]:
         """The backbone's maps, or the encoder's output where that is in the cache or there are no maps."""
         mask = _mask(inputs, ())
-        if self._encoder:
-            return [self._encoder(inputs, mask)]
+        if self._features and self.frozen == 'encoder':
+            return [self._features(inputs, mask)]
         if self.family.takes_mask:
             return [level for level, _ in self.network.get_submodule(self.family.backbone)(inputs, mask)]
         return [self.network.base_model(inputs)[0].mT[..., None]]
@@ -97,7 +119,7 @@ class HubDetector(BaseDetector):
         mask = _mask(inputs, samples)
         if self.family.takes_mask:
             arguments['pixel_mask'] = mask
-        with self._encoder.standing_in(inputs, mask) if self._encoder else nullcontext():
+        with self._features.standing_in(inputs, mask) if self._features else nullcontext():
             return self.network(pixel_values=inputs, **arguments)
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor]:
@@ -114,13 +136,28 @@ class HubDetector(BaseDetector):
             boxes = bbox_xyxy_to_cxcywh(get_box_tensor(objects.bboxes)) / size
             labels.append(dict(class_labels=objects.labels, boxes=boxes))
         try:
-            return dict(loss_detection=self.run_network(batch_inputs, batch_data_samples, labels=labels).loss)
+            return self._losses(batch_inputs, batch_data_samples, labels)
         except ValueError:
             # The matcher refuses outputs that are not finite. The training loop explains such a loss better.
             logits, boxes = self._forward(batch_inputs, batch_data_samples)
             if (total := logits.sum() + boxes.sum()).isfinite():
                 raise
             return dict(loss_detection=total)
+
+    def _losses(self, inputs: Tensor, samples: list[DetDataSample], labels: list[dict[str, Any]]) -> dict[str, Tensor]:
+        # The option of transformers also normalises what each layer hands to the next, which DETR's weights never saw.
+        network = self.network
+        states: list[Tensor] = []
+        with ExitStack() as hooks:
+            for layer in network.model.decoder.layers[:-1] if self._has_auxiliary_loss else ():
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, state: states.append(state)))
+            losses = dict(loss_detection=self.run_network(inputs, samples, labels=labels).loss)
+        for index, state in enumerate(states):
+            state = network.model.decoder.layernorm(state)
+            logits = network.class_labels_classifier(state)
+            boxes = network.bbox_predictor(state).sigmoid()
+            losses[f'd{index}.loss'] = network.loss_function(logits, labels, inputs.device, boxes, network.config)[0]
+        return losses
 
     def predict(
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample], rescale: bool = True

@@ -1,4 +1,4 @@
-"""Runs DETR's frozen backbone and encoder apart from the rest, so that their output can be kept and used again."""
+"""Runs DETR's frozen first parts apart from the rest, so that their output can be kept and used again."""
 
 import copy
 import hashlib
@@ -21,14 +21,17 @@ Cache = Callable[[str, Callable[[], Tensor]], Tensor]
 _FROZEN_NORM_EPS = 1e-5
 
 
-class FrozenEncoder:
-    """The encoder's output for a ``DetrModel``, as a map. It is made anew when the model's weights change.
+class FrozenFeatures:
+    """The last map of a ``DetrModel``'s backbone, or its encoder's output. Made anew when the weights change.
 
     Images go through one at a time, so that the result is the same bit for bit with and without a cache.
     """
 
-    def __init__(self, model: Any, dtype: torch.dtype, cache: Cache | None) -> None:
-        self._model, self._dtype, self._cache = model, dtype, cache
+    def __init__(self, model: Any, with_encoder: bool, dtype: torch.dtype, cache: Cache | None) -> None:
+        self._model = model
+        self._with_encoder = with_encoder
+        self._dtype = dtype
+        self._cache = cache
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor, mask: Tensor) -> Tensor:
@@ -41,11 +44,10 @@ class FrozenEncoder:
         from transformers.modeling_outputs import BaseModelOutput
 
         model, maps = self._model, self(inputs, mask)
-        answers = {
-            model.backbone: [(maps, _shrunk(mask, maps))],  # the model reads only the size of this map
-            model.input_projection: maps,
-            model.encoder: BaseModelOutput(last_hidden_state=maps.flatten(2).mT.contiguous()),
-        }
+        answers: dict[Any, Any] = {model.backbone: [(maps, _shrunk(mask, maps))]}
+        if self._with_encoder:  # the model then reads only the size of the backbone's map
+            answers[model.input_projection] = maps
+            answers[model.encoder] = BaseModelOutput(last_hidden_state=maps.flatten(2).mT.contiguous())
         with ExitStack() as stack:
             for module, answer in answers.items():
                 module.forward = lambda *_, answer=answer, **__: answer
@@ -63,7 +65,10 @@ class FrozenEncoder:
         model = self._model
         with torch.autocast(image.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
             levels = self._backbone(image.to(self._dtype, memory_format=torch.channels_last))
-            maps = model.input_projection.forward(getattr(levels, 'feature_maps', levels)[-1]).float()
+            maps = getattr(levels, 'feature_maps', levels)[-1]
+            if not self._with_encoder:
+                return maps.to(self._dtype).contiguous()
+            maps = model.input_projection.forward(maps).float()
             mask = _shrunk(mask, maps)
             places = model.position_embedding(shape=maps.shape, device=maps.device, dtype=maps.dtype, mask=mask)
             # Not through `__call__`: an adapter after the encoder must not get into what is kept.
@@ -104,7 +109,8 @@ class FrozenEncoder:
         digest = hashlib.sha256(
             f'{self._dtype} {config.activation_function} {config.encoder_attention_heads} {stride}'.encode()
         )
-        for module in (model.backbone, model.input_projection, model.position_embedding, model.encoder):
+        later = (model.input_projection, model.position_embedding, model.encoder) if self._with_encoder else ()
+        for module in (model.backbone, *later):
             for tensor in module.state_dict().values():
                 digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()
