@@ -16,6 +16,7 @@ from forked import without_supervisor
 from hub_models import save_model, their_detections
 from mmengine.config import Config
 from mmengine.dataset import Compose
+from mmengine.registry import init_default_scope
 from PIL import Image
 from safetensors.torch import load_file
 from support import QUICK, edit, read, same_weights, small_config, small_detector, train_arguments, weights
@@ -327,6 +328,7 @@ def test_size_is_that_of_training_and_of_testing(detr, day, scenes, tmp_path, mm
     train += ['--limit', '2', '--resume']
     assert mmclad(*train, '--size', '80x48').status == 0
     config = RunFolder(run).read_experiment().config
+    init_default_scope('mmdet')
     for steps in (config.train_pipeline, config.test_pipeline):
         loaded = dict(img_path=str(next(day.rglob('*.jpg'))), instances=[])
         assert Compose(build_pipeline(steps, is_training=False, is_fast=False))(loaded)['inputs'].shape[1:] == (48, 80)
