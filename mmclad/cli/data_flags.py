@@ -14,14 +14,16 @@ def add_data_flags(parser: ArgumentParser, required: bool = True) -> None:
         '--data',
         required=required,
         metavar='PATH',
-        help='a file or folder of COCO, BDD100K, YOLO, Pascal VOC, KITTI or Label Studio labels',
+        help='a file or folder of COCO, BDD100K, YOLO, Pascal VOC, KITTI, MOT, CVAT or Label Studio labels',
     )
     parser.add_argument(
         '--val-data', metavar='PATH', help='held-out footage (default: its val split, or a fifth of it)'
     )
-    parser.add_argument('--images', metavar='DIR', help='where the images are, if not with the labels')
+    parser.add_argument('--images', metavar='DIR', help='where the images or the video are, if not with the labels')
     add_list(parser, '--map', 'OLD=NEW', 'rename a class; OLD= drops it, and OLD=ignore ignores its boxes', 'class_map')
-    parser.add_argument('--drop-empty', action='store_true', help='leave out images that have no boxes')
+    empty = parser.add_mutually_exclusive_group()
+    empty.add_argument('--drop-empty', action='store_true', help='images without boxes are unlabelled: leave them out')
+    empty.add_argument('--keep-empty', action='store_true', help='images without boxes show no objects: use them')
     add_reviewed(parser)
 
 

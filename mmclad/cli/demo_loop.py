@@ -8,7 +8,7 @@ from mmclad.cli import run_command
 from mmclad.demo.drive import NIGHT_LABELS, label_picks, write_drive
 from mmclad.demo.scenes import write_scenes
 from mmclad.files import read_json, writing_to
-from mmclad.gate.judging import GateFailed
+from mmclad.gate.clearance import GateFailed
 
 _FRAMES, _PICKS = 200, 20
 

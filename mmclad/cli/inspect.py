@@ -3,7 +3,8 @@
 import logging
 from argparse import ArgumentParser
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +22,19 @@ from mmclad.cli.flags import (
 )
 from mmclad.config.experiment import load_experiment
 from mmclad.config.schema import IGNORE, SPLITS, ScenarioSpec, Settings, normalize_name
-from mmclad.datasets.checks import check_boxes, check_no_leak
+from mmclad.datasets.checks import check_boxes, check_empty_frames, check_no_leak
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.scenario import Scenario, Split
+from mmclad.datasets.separation import divide_new_footage, separate_splits
 from mmclad.datasets.unlabelled import expected_frames
 from mmclad.deploy.data_flags import DataFlags
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path
 from mmclad.report.samples import draw_crops, draw_frames
 from mmclad.report.tables import Cell, table
+from mmclad.runs.check_sets import domains_of, stored_check_set
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.frame_store import Contents, FrameStore
+from mmclad.runs.trained import read_trained
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(config: str | None, cfg_options: list[str], draw: str | None, as_json: bool, **flags: Any) -> None:
     """Show the images and boxes of each task, and all that training would warn of. The images may be absent."""
     labels, out = take_data_flags(flags | dict(name='data')), portable_path(draw) if draw else None
-    needs_data = config is None or labels.val_data or labels.images or labels.class_map
-    if not labels.data and (needs_data or labels.drop_empty or labels.reviewed):
+    if not labels.data and (config is None or labels.val_data or labels.describes_labels):
         raise InputError('Give a CONFIG, or labels with --data. The other flags for labels need --data too.')
     settings, folder = None, RunFolder(config) if config and portable_path(config).is_dir() else None
     if config is not None:
@@ -61,13 +63,14 @@ def run(config: str | None, cfg_options: list[str], draw: str | None, as_json: b
         return
     if settings and not labels.data:
         scenario = Scenario(settings.scenario, settings.limit)
-        splits = _checked_splits(scenario, all_classes=True)
+        is_deployed = settings.parent or settings.imported  # such a run's labels need not have every class
+        splits = _checked_splits(scenario, all_classes=not is_deployed)
         if unlabelled := [split for split in splits if split.frames and not split.is_labelled]:
             logger.warning('%s has no labels, so scores are on val.', unlabelled[0].ann_file)
     else:
         scenario = _scenario_of_flags(labels, settings)
         splits = _checked_splits(scenario, all_classes=False)
-        _warn_of_copies(splits, folder, scenario.classes)
+    _warn_of_held_out(scenario, splits, folder, bool(labels.data))
     _show(scenario, splits, out, as_json)
 
 
@@ -90,11 +93,19 @@ def _checked_splits(scenario: Scenario, all_classes: bool) -> list[Split]:
     check_no_leak(splits)
     _warn_of_missing(frame.path for split in splits for frame in split.frames)
     for split in splits:
-        try:
+        with _warning_of_a_stop():
             check_boxes([split] if split.is_labelled else [])
-        except InputError as error:
-            logger.warning('Training would stop: %s', error)
+    with _warning_of_a_stop():
+        check_empty_frames(scenario, splits)
     return splits
+
+
+@contextmanager
+def _warning_of_a_stop() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        logger.warning('Training would stop: %s', error)
 
 
 def _warn_of_missing(paths: Iterable[Path]) -> None:
@@ -108,17 +119,20 @@ def _warn_of_missing(paths: Iterable[Path]) -> None:
         )
 
 
-def _warn_of_copies(splits: Sequence[Split], folder: RunFolder | None, classes: Sequence[str]) -> None:
-    """An update leaves out copies of the images that it or its parent holds out, or that its parent trained on."""
-    train, val = ([frame.path for frame in split.frames if frame.path.is_file()] for split in splits)
-    checked = FrameStore(folder.check, classes).files() if folder else []
-    remembered = Contents(FrameStore(folder.memory, classes).files() if folder else [])
-    unseen = [image for image in val if image not in remembered]
-    if len(unseen) < len(val):
-        logger.warning('An update would leave out %d val images that were trained on before.', len(val) - len(unseen))
-    held_out = Contents([*unseen, *checked])
-    if copies := sum(image in held_out for image in train):
-        logger.warning('An update would leave out %d train images that are held out, now or earlier.', copies)
+def _warn_of_held_out(
+    scenario: Scenario, splits: Sequence[Split], folder: RunFolder | None, is_from_flags: bool
+) -> None:
+    """Say which images training would hold out in place of the val split. The splits themselves stay as read."""
+    as_read = [list(split.frames) for split in splits]
+    with _warning_of_a_stop():
+        if folder and is_from_flags:
+            columns = range(len(domains_of(folder)))
+            checked = [frame for at in columns for frame in stored_check_set(folder, at, scenario.classes).frames]
+            divide_new_footage(scenario, checked, read_trained(folder, scenario.classes).prints)
+        else:
+            separate_splits(scenario, is_from_flags)
+    for split, frames in zip(splits, as_read, strict=True):
+        split.frames[:] = frames
 
 
 def _show(scenario: Scenario, splits: Sequence[Split], out: Path | None, as_json: bool) -> None:

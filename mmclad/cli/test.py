@@ -35,8 +35,10 @@ def run(
     """Score a finished run's model again, or on other labels."""
     labels, scenario = take_data_flags(flags | dict(name='data')), None
     path = labels.val_data or labels.data
-    if not path and (labels.images or labels.class_map or labels.drop_empty or labels.reviewed):
-        raise InputError('--images, --map, --drop-empty and --reviewed describe labels, so they need --data.')
+    if not path and labels.describes_labels:
+        raise InputError(
+            '--images, --map, --drop-empty, --keep-empty and --reviewed describe labels, so they need --data.'
+        )
     if path or by:
         learned = detection_experiment(RunFolder(folder)).settings.scenario
         if path:

@@ -7,12 +7,11 @@ from mmclad.cli.data_flags import add_data_flags, take_data_flags
 from mmclad.cli.every_flag import FOOTAGE_HELP, add_every_flag
 from mmclad.cli.flags import add_config_flags, add_list, add_training_flags, config_options
 from mmclad.cli.threshold_flag import add_threshold_flag
-from mmclad.deploy.gated_update import run_update
+from mmclad.deploy.gated_update import GateFlags, run_update
 from mmclad.deploy.update import update_experiment
 from mmclad.errors import printable
-from mmclad.evaluation.operating_points import BEST_F1, ThresholdRule
-from mmclad.gate.judging import enforce
-from mmclad.gate.limits import parse_limits
+from mmclad.gate.clearance import enforce
+from mmclad.gate.wording import headline
 from mmclad.report.tables import caption
 from mmclad.report.verdicts import verdict_text
 from mmclad.runs.folder import RunFolder
@@ -30,11 +29,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         '--add-classes', nargs='*', action='extend', metavar='NAME', help='learn these too (default: all that it lacks)'
     )
     limit = '[CLASS[@SLICE]=]POINTS'
-    add_list(parser, '--max-drop', limit, 'how far an old domain (default: 2), a class or a slice of it may fall')
+    add_list(parser, '--max-drop', limit, 'how far a domain (default: 2), a class (10) or a slice may fall')
     add_list(parser, '--max-precision-drop', limit, "the same for precision at the parent's thresholds (default: none)")
     add_list(parser, '--max-recall-drop', limit, "the same for recall at the parent's thresholds (default: none)")
-    add_threshold_flag(parser, "the rule for the parent's thresholds: f1 (the default), precision=0.9 or recall=0.8")
+    add_threshold_flag(parser, 'the rule for the thresholds: f1 (the default), precision=0.9 or recall=0.8')
     add_list(parser, '--check-data', 'NAME=PATH', 'labelled images of an old domain, to join or be its check set')
+    parser.add_argument('--force', action='store_true', help='build on a RUN that failed its gate, or has no verdict')
     add_config_flags(parser)
     add_training_flags(parser)
 
@@ -50,6 +50,7 @@ def run(
     max_precision_drop: list[str],
     max_recall_drop: list[str],
     thresholds: str | None,
+    force: bool,
     resume: bool,
     launcher: str | None,
     **flags: Any,
@@ -57,10 +58,13 @@ def run(
     """Teach a finished run one more domain, and check what it kept."""
     data = take_data_flags(flags)
     options = config_options(cfg_options, None, **flags)
-    experiment = update_experiment(RunFolder(folder), data, check_data, add_classes, options, unlabelled, every)
-    limits = parse_limits(max_drop, experiment.settings.scenario.classes, max_precision_drop, max_recall_drop)
-    if verdict := run_update(experiment, limits, ThresholdRule.parse(thresholds or BEST_F1), launcher, resume):
+    experiment = update_experiment(
+        RunFolder(folder), data, check_data, add_classes, options, unlabelled, every, launcher
+    )
+    gate = GateFlags(max_drop, max_precision_drop, max_recall_drop, thresholds, force)
+    if verdict := run_update(experiment, gate, launcher, resume):
         updated = RunFolder(experiment.settings.work_dir)
-        title = printable(caption(updated.read_results()))
-        print(f'{title}\n{verdict_text(verdict)}\nThe run is in {updated.path}', flush=True)
+        results = updated.read_results()
+        head = [headline(verdict, results['rows'][-1]), '', caption(results)]
+        print(*map(printable, head), verdict_text(verdict), f'The run is in {updated.path}', sep='\n', flush=True)
         enforce(verdict, updated)

@@ -91,6 +91,7 @@ class ScenarioSpec(SplitsSpec):
     train_fraction: float | None = Field(default=None, gt=0, lt=1)
     hold_out: float | None = Field(default=None, gt=0, lt=1)
     drop_empty: bool = False
+    keep_empty: bool | None = None  # images without boxes have no objects, however many they are
     reviewed: bool | None = None  # boxes with a score are labels; unset, it stays out of a run's stored config
     origin: str | None = None
 
@@ -106,6 +107,8 @@ class ScenarioSpec(SplitsSpec):
         for name in (name for task in self.tasks for name in task.classes or ()):
             if normalize_name(name) not in map(normalize_name, self.classes):
                 raise ValueError(f'a task has "{name}", which is not in classes. {suggestion(name, self.classes)}')
+        if self.drop_empty and self.keep_empty:
+            raise ValueError('set only one of drop_empty and keep_empty.')
         if self.train_fraction and self.hold_out:
             raise ValueError('set only one of train_fraction and hold_out.')
         return self
@@ -186,6 +189,17 @@ class CheckSpec(Section):
     data: dict[str, str] = {}  # labels for the domains whose check images are not in the run
 
 
+class GateSpec(Section):
+    """The ``gate`` key, which an update writes: how it is to be judged, and what it was built on."""
+
+    limits: dict[str, Any]
+    thresholds: str
+    forced: bool = False  # it was built on a run that had not passed its gate
+    ancestors: list[dict[str, Any]] = []
+    # The held-out images whose labels are the parent's own predictions, by the names that a run stores them under.
+    model_labelled: list[str] = []
+
+
 class HeldOutSpec(Section):
     """Some boxes of one annotation file."""
 
@@ -233,6 +247,7 @@ class Settings(BaseModel):
     continuous_evaluation: ContinuousEvaluationSpec | None = None
     checkpoint: CheckpointSpec = CheckpointSpec()
     check: CheckSpec = CheckSpec()
+    gate: GateSpec | None = None
     tuning: TuningSpec = TuningSpec()
     keep_images: bool = True
     seed: int = Field(default=0, ge=0, lt=2**32)

@@ -6,17 +6,26 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from mmclad.datasets.scenario import Split
+from mmclad.datasets.images import is_whole
+from mmclad.datasets.scenario import Scenario, Split
 from mmclad.errors import InputError, listing
+
+# Some frames of any footage are empty, but seldom so many and so large a share of it.
+_MANY_EMPTY, _LARGE_SHARE = 3, 0.25
 
 
 def check_images(splits: Iterable[Split]) -> None:
-    """Refuse a split that lacks any of its images."""
+    """Refuse a split that lacks any of its images, or has a damaged one."""
     for split in splits:
         if missing := [frame.path for frame in split.frames if not frame.path.is_file()]:
             raise InputError(
                 f'Task "{split.task}" lacks {len(missing)} of its {len(split.frames)} {split.name} images: '
                 f'{listing(missing, 3)}. Check --data-root, --images or img_dir, and the names in {split.ann_file}.'
+            )
+        if damaged := [frame.path for frame in split.frames if not is_whole(frame.path)]:
+            raise InputError(
+                f'{len(damaged)} {split.name} images of "{split.task}" are damaged, or no images: '
+                f'{listing(damaged, 3)}. Copy them again, or take them out of the labels.'
             )
 
 
@@ -27,6 +36,23 @@ def check_boxes(splits: Iterable[Split]) -> None:
             raise InputError(
                 f'Task "{split.task}" has no {split.name} box of any of scenario.classes. '
                 f'Check the class names in {split.ann_file}, and map them with --map or scenario.class_map.'
+            )
+
+
+def check_empty_frames(scenario: Scenario, splits: Sequence[Split]) -> None:
+    """Ask what many frames without boxes are. Tools also write those that nobody labelled, objects and all."""
+    for split in () if scenario.spec.keep_empty else splits:
+        task = next(task for task in scenario.tasks if task.name == split.task)
+        # A split that is cut from the training data may have got all of its empty frames, or none.
+        is_part = split.name != 'test' and task.uses_labels and scenario.is_divided(task)
+        parts = [part for part in splits if part.task == task.name and part.name != 'test'] if is_part else [split]
+        empty = [path.name for part in parts for path in scenario.empty_frames.get((part.task, part.name), ())]
+        count = sum(len(part.frames) for part in parts)
+        if len(empty) >= max(_MANY_EMPTY, _LARGE_SHARE * count):
+            raise InputError(
+                f'{len(empty)} of the {count} images of "{split.task}" in {split.ann_file} have no boxes: '
+                f'{listing(empty, 3)}. If nobody labelled them, add --drop-empty or set scenario.drop_empty. If they '
+                'show no objects, add --keep-empty or set scenario.keep_empty.'
             )
 
 

@@ -61,7 +61,7 @@ def cover(
         boxes, images, left = boxes + counts[best], images + has_class[best], left - has_class[best]
     fillers = [np.flatnonzero(~is_chosen & (is_newest == age))[: max(free, 0)] for age, free in enumerate(places)]
     is_chosen[np.sort(np.concatenate(fillers))[: max(room - is_chosen.sum(), 0)]] = True
-    return _where(frames, is_chosen)
+    return frames_where(frames, is_chosen)
 
 
 def hold_out_each_class(
@@ -76,13 +76,14 @@ def hold_out_each_class(
     for label in has_class.sum(0).argsort(kind='stable'):
         share, got = min(round(fraction * has_class[:, label].sum()), ENOUGH), has_class[is_held, label].sum()
         if 2 * got < share:
-            offered = _where(frames, has_class[:, label] & ~is_held)
+            offered = frames_where(frames, has_class[:, label] & ~is_held)
             taken = set(hold_out(offered, (share - got) / len(offered))[1])
             widened = is_held | [frame in taken for frame in frames]
             if (has_class[~widened].any(0) == has_class[~is_held].any(0)).all():
                 is_held = widened
-    return _where(frames, ~is_held), _where(frames, is_held)
+    return frames_where(frames, ~is_held), frames_where(frames, is_held)
 
 
-def _where(frames: Sequence[Frame], is_kept: np.ndarray) -> list[Frame]:
+def frames_where(frames: Sequence[Frame], is_kept: np.ndarray) -> list[Frame]:
+    """The frames that a mask picks."""
     return [frames[index] for index in np.flatnonzero(is_kept).tolist()]

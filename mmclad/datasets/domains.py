@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmclad.config.schema import SPLITS, ScenarioSpec, SplitName, as_list
-from mmclad.datasets.checks import check_images
+from mmclad.datasets.checks import check_empty_frames, check_images
 from mmclad.datasets.scenario import Scenario, Split
+from mmclad.datasets.separation import separate_splits
 from mmclad.errors import InputError, as_input_error, suggestion
 
 
@@ -22,7 +23,10 @@ def read_domains(
         if name not in names:
             raise InputError(f'The scenario has no domain "{name}". {suggestion(name, names)}')
     scenario = Scenario(spec.model_copy(update=dict(order=as_list(domains))) if domains else spec)
+    if split != 'test':
+        separate_splits(scenario)
     splits = scenario.splits(split)
+    check_empty_frames(scenario, splits)
     check_images(splits)
     scenario.warn_of_findings()
     return spec.classes, splits

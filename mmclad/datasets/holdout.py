@@ -1,10 +1,11 @@
-"""Holds out footage so that no training frame is its near twin: whole clips, or one block at the end."""
+"""Chooses the footage to hold out by its names: whole clips, or one block at the end."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from mmclad.datasets.attributes import STORED_FROM
 from mmclad.datasets.frames import FIRST_NAME, Frame
 
 _CLIP_ATTRIBUTES = ('video_id', 'videoname', 'video_name', 'video', 'sequence', 'seq_id', 'clip')
@@ -31,17 +32,21 @@ def hold_out(frames: Sequence[Frame], fraction: float) -> tuple[list[Frame], lis
     return [frame for frame in ordered if frame not in chosen], [frame for frame in ordered if frame in chosen]
 
 
-def shared_tracks(first: Sequence[Frame], second: Sequence[Frame]) -> set[str]:
-    """The ids of the tracks that appear in both lists of frames."""
-    ours, theirs = (
-        {(_named_clip(frame), track) for frame in frames for track in frame.tracks} for frames in (first, second)
-    )
-    return {track for _, track in ours & theirs}
+def shared_tracks(frames: Sequence[Frame], others: Sequence[Frame]) -> list[set[str]]:
+    """For each of the frames, the ids of its tracks that appear in the others too."""
+    theirs = {(_named_clip(frame), track) for frame in others for track in frame.tracks}
+    return [{track for track in frame.tracks if (_named_clip(frame), track) in theirs} for frame in frames]
 
 
 def natural_order(path: Path) -> list[int | str]:
     """A sort key that puts frame_9 before frame_10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r'([0-9]+)', str(path)))]
+
+
+def source_name(frame: Frame) -> str:
+    """The stem that an image had before a tool renamed it, or a run stored it."""
+    name = Path(frame.attributes.get(STORED_FROM, _first_path(frame))).stem
+    return _ROBOFLOW_ENDING.sub('', name)
 
 
 def _named_clip(frame: Frame) -> object:
@@ -53,7 +58,7 @@ def _first_path(frame: Frame) -> Path:
 
 
 def _source(frame: Frame) -> tuple[Path, str]:
-    return frame.path.parent, _ROBOFLOW_ENDING.sub('', _first_path(frame).stem)
+    return frame.path.parent, source_name(frame)
 
 
 def _clip(frame: Frame) -> object:

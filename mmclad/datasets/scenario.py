@@ -14,6 +14,7 @@ from mmclad.datasets.findings import Findings
 from mmclad.datasets.formats.discovery import choose, data_set_root, label_sets, read_labels
 from mmclad.datasets.formats.guards import check_labels
 from mmclad.datasets.formats.label_set import LabelSet
+from mmclad.datasets.formats.pre_labels import without_unreviewed
 from mmclad.datasets.frames import DONT_CARE, LEFT_OUT, Frame, FrameTable, ImageId
 from mmclad.datasets.holdout import hold_out, shared_tracks
 from mmclad.datasets.repairs import repaired
@@ -46,13 +47,15 @@ class Scenario:
     A file is read only when a split needs it, so that a resumed run can do without earlier training files.
     """
 
-    def __init__(self, spec: ScenarioSpec, limit: int | None = None) -> None:
+    def __init__(self, spec: ScenarioSpec, limit: int | None = None, keeps_pre_labels: bool = False) -> None:
         self.spec = spec
         self.classes = spec.classes
         self.tasks = spec.ordered_tasks
         self.root = portable_path(spec.data_root)
         self.annotation_hashes: dict[str, str] = {}
+        self.empty_frames: dict[tuple[str, SplitName], list[Path]] = {}  # those without a box of any class in the file
         self._limit = limit
+        self._keeps_pre_labels = keeps_pre_labels or spec.reviewed
         self._label_sets: dict[str, list[LabelSet]] = {}
         self._tables: dict[tuple[str, str | None, SplitName | None], FrameTable] = {}
         self._splits: dict[tuple[str, SplitName], Split | None] = {}
@@ -87,9 +90,9 @@ class Scenario:
                 f'{listing(names, 100)}. Correct the name, or map one to it in scenario.class_map.'
             )
         self._note_spare_images()
-        for task in self.tasks:
+        for task in () if self.spec.hold_out else self.tasks:
             train, val = self.split(task, 'train'), self.split(task, 'val')
-            if train and val and (tracks := shared_tracks(train.frames, val.frames)):
+            if train and val and (tracks := set().union(*shared_tracks(val.frames, train.frames))):
                 logger.warning(
                     'Train and val of "%s" share %d track ids (%s). If those are the same objects, val scores are too '
                     'high: hold out other footage.',
@@ -98,6 +101,10 @@ class Scenario:
                     listing(sorted(tracks), 5),
                 )
         return splits
+
+    def is_divided(self, task: TaskSpec) -> bool:
+        """Whether a task's val split is cut from its training data."""
+        return bool(self.spec.train_fraction or self.spec.hold_out) and self._source(task, 'val') is None
 
     def take_classes_from_files(self) -> None:
         """Make the classes all that the training files list, after ``class_map``. Call it before any split is cut."""
@@ -146,8 +153,7 @@ class Scenario:
     def _cut(self, task: TaskSpec, name: SplitName) -> Split | None:
         if name == 'train' and not task.uses_labels:
             return Split(task.name, name, self.root, [], False, [])
-        can_divide = self.spec.train_fraction or self.spec.hold_out
-        is_divided = can_divide and name != 'test' and self._source(task, 'val') is None
+        is_divided = name != 'test' and self.is_divided(task)
         origin: SplitName = 'train' if is_divided else name
         if (source := self._source(task, origin)) is None or source.ann_file is None:
             return None
@@ -166,13 +172,21 @@ class Scenario:
         if is_labelled and self.spec.drop_empty:
             frames = [frame for frame in frames if len(frame.boxes)]
         if is_divided:
-            frames = self._divide(frames)[name == 'val']
+            sides = self._divide(frames)
+            if frames and not sides[name == 'val']:
+                raise InputError(
+                    f'{subject}: its {len(frames)} image(s) cannot be divided into some to train on and some to hold '
+                    'out. Label more, or give --val-data.'
+                )
+            frames = sides[name == 'val']
         if not frames:
             raise InputError(f'{subject}: no image is left. Add images, or check its filter and drop_empty.')
         published = (task.published or {}).get(name, len(frames))
         if is_labelled and published != len(frames):
             self._findings.count_mismatches.append(f'{task.name} {name} has {len(frames)}, not {published}')
+        empty = [frame.path for frame in frames[: self._limit] if is_labelled and not len(frame.boxes)]
         frames = self._prepared(frames[: self._limit], table)
+        self.empty_frames[task.name, name] = empty
         if task.classes:
             labels = self.spec.labels_of(task)
             frames = [frame.only(np.isin(frame.labels, labels)) for frame in frames]
@@ -192,7 +206,7 @@ class Scenario:
         for name, label, boxes in zip(table.classes, labels, counts.tolist(), strict=True):
             if label == LEFT_OUT and normalize_name(name) not in dropped:
                 self._findings.unknown_classes[name] += boxes
-        if table.is_labelled:
+        if table.is_labelled and not self.spec.keep_empty:
             self._findings.empty_frames += sum(not len(frame.boxes) for frame in frames)
         return repaired(self._findings.measure(frames), labels, len(self.classes), self._findings.repairs)
 
@@ -209,6 +223,7 @@ class Scenario:
             name = ann_file if len(sets) == 1 else f'{ann_file} ({labels.split})'
             root = data_set_root(path) if img_dir is None else base
             table, self.annotation_hashes[name] = self._read(labels, base, root)
+            table = table if self._keeps_pre_labels else without_unreviewed(table)
             self._findings.remarks += check_labels(table, labels.path, bool(self.spec.reviewed))
             self._tables[key] = table
         return self._tables[key]

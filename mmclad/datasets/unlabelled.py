@@ -42,7 +42,7 @@ def expected_frames(task: TaskSpec, root: Path) -> int:
     return min(Footage(_paths(spec, root, task.where), spec.every).expected_stills, spec.max_frames) if spec else 0
 
 
-def fingerprint(frames: Sequence[Frame]) -> str:
+def footage_digest(frames: Sequence[Frame]) -> str:
     """A hash of the files' names and lengths, by which a resume notices other footage."""
     return hashlib.sha256(
         ascii([(frame.path.name, frame.path.stat().st_size) for frame in frames]).encode()
@@ -55,7 +55,7 @@ def without_held_out(frames: Sequence[Frame], held_out: Sequence[Frame], task: s
     if not kept:
         raise InputError(f'All unlabelled frames of "{task}" are held-out images, or nearly. Give other footage.')
     if left_out := len(frames) - len(kept):
-        logger.warning('Left out %d unlabelled frames that are held-out images, or nearly.', left_out)
+        logger.info('Left out %d unlabelled frames that are held-out images, or nearly.', left_out)
     return kept
 
 

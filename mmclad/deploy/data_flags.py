@@ -14,6 +14,7 @@ from mmclad.datasets.formats.guards import check_labels
 from mmclad.datasets.frames import DONT_CARE, FrameTable
 from mmclad.errors import InputError, suggestion
 from mmclad.files import portable_path
+from mmclad.logs import silenced
 
 _HELD_OUT = 0.2
 
@@ -30,6 +31,7 @@ class DataFlags:
     drop_empty: bool = False
     data_root: str | None = None
     reviewed: bool = False
+    keep_empty: bool = False
 
     def scenario(self, classes: Sequence[str], earlier_map: Mapping[str, str | None] | None = None) -> dict[str, Any]:
         """The ``scenario`` key of a config that learns these classes from the labels."""
@@ -51,11 +53,13 @@ class DataFlags:
             hold_out=_HELD_OUT,
             drop_empty=self.drop_empty,
             **(dict(reviewed=True) if self.reviewed else {}),
+            **(dict(keep_empty=True) if self.keep_empty else {}),
         )
 
     def footage(self, paths: Sequence[str], every: float | None) -> dict[str, Any]:
         """The ``unlabelled`` key of the task."""
-        Footage(map(self._path, paths))  # refuses what is no footage, before torch has loaded
+        with silenced('mmclad.datasets.footage'):  # the run will say what is left out
+            Footage(map(self._path, paths))  # refuses what is no footage, before torch has loaded
         return dict(footage=list(map(self.as_setting, paths)), every=every, with_labels=bool(self.data))
 
     def as_written(self) -> tuple[FrameTable, Path]:
@@ -68,6 +72,11 @@ class DataFlags:
         check_labels(table, labels.path, self.reviewed)
         is_object = np.array([normalize_name(name) != DONT_CARE for name in table.classes], bool)
         return replace(table, frames=[frame.only(is_object[frame.labels]) for frame in table.frames]), labels.path
+
+    @property
+    def describes_labels(self) -> bool:
+        """Whether any flag is given that says how to read labels."""
+        return bool(self.images or self.class_map or self.drop_empty or self.keep_empty or self.reviewed)
 
     @property
     def mapping(self) -> dict[str, str | None]:

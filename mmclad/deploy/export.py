@@ -14,11 +14,11 @@ from torch import nn
 from mmclad.config.experiment import Experiment
 from mmclad.config.plain_config import PlainConfig
 from mmclad.deploy.detectors import detection_experiment, outside
-from mmclad.deploy.gated_update import warn_unless_passed
 from mmclad.deploy.hub_export import HUB_FILES, hub_files
 from mmclad.engine.process import mmdetection_process
 from mmclad.errors import InputError, listing
 from mmclad.files import atomic_writer, writing_to
+from mmclad.gate.clearance import clear
 from mmclad.models.building import ModelBuilder
 from mmclad.models.weights.files import cpu_state
 from mmclad.models.weights.pretrained import without_pretrained
@@ -30,7 +30,7 @@ _REGISTRIES = (mmdet.registry.MODELS, mmdet.registry.TASK_UTILS, mmdet.registry.
 def export(folder: RunFolder, out: str) -> list[Path]:
     """Write the model's files into ``out``, and return their paths."""
     experiment, place = detection_experiment(folder), outside(folder, out, '--out')
-    warn_unless_passed(folder)
+    clear(folder, force=False)
     is_hub = experiment.config.model.type == 'HubDetector'
     paths = [place / name for name in (HUB_FILES if is_hub else ('config.py', 'model.pth'))]
     if taken := [path.name for path in paths if path.exists()]:

@@ -41,8 +41,6 @@ def import_experiment(
     config.imported = str(checkpoint.absolute())
     dataset = _innermost(train_set) if train_set else test_set
     config.scenario = data.scenario(_classes(dataset, checkpoint, data, class_order))
-    if 'val' not in config.scenario.tasks[0]:
-        logger.warning('The check set is split off --data. If the model trained on it, the gate will overstate losses.')
     if options.get('keep_images') is False:
         without_replay(config)
     return experiment_of(config, config_file, options)

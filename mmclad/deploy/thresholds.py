@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from mmclad.config.schema import Settings
+from mmclad.config.schema import Settings, SplitName
+from mmclad.datasets.attributes import STORED_FROM
 from mmclad.datasets.coverage import ENOUGH
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.scenario import Scenario
@@ -19,6 +20,7 @@ from mmclad.evaluation.operating_points import BEST_F1, OperatingPoints, Thresho
 from mmclad.evaluation.pooling import Predicted, pool
 from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.summary import first_rows
+from mmclad.gate.evidence import late_evidence, stored_evidence
 from mmclad.gate.verdict import ChosenThresholds
 from mmclad.runs.check_sets import CheckSet, stored_check_set
 from mmclad.runs.folder import RunFolder
@@ -81,6 +83,9 @@ def _held_out(folder: RunFolder, on_check_sets: Mapping[str, Predicted]) -> tupl
         return Predictor(folder)
 
     def scored(column: int) -> Predicted:
+        if late_evidence(folder, column):
+            parts = [part for part in stored_evidence(folder) if part.domain == names[column]]
+            return pool([Predicted(part.frames, part.now) for part in parts])
         # An update needs only its parent's check sets, so the parent may have come without its predictions.
         if names[column] in on_check_sets and not folder.predictions_file(last_row, column).is_file():
             return on_check_sets[names[column]]
@@ -99,14 +104,16 @@ def _held_out(folder: RunFolder, on_check_sets: Mapping[str, Predicted]) -> tupl
         frames = frames_with_images(check, settings)
         return Predicted(frames, Detections.join(predictor()([frame.path for frame in frames]))) if frames else None
 
-    parts, notes = {column: part for column in range(len(names)) if (part := on_val(column))}, []
+    labelled = [column for column, provenance in enumerate(provenances) if provenance.classes]
+    parts = {column: part for column in labelled if (part := on_val(column))}
+    notes = []
     if not parts:
-        parts = {column: scored(column) for column in range(len(names))}
+        parts = {column: scored(column) for column in labelled}
         notes.append(
             f'{folder.path} has no val images, so its thresholds are chosen on its test split, and will look better '
             'there than on other images.'
         )
-    elif left_out := [name for column, name in enumerate(names) if column not in parts]:
+    elif left_out := [names[column] for column in labelled if column not in parts]:
         notes.append(f'The thresholds leave out {listing(left_out)}, of which {folder.path} has no val images.')
     return pool([part.of_labels(provenances[at].labels(results['classes'])) for at, part in parts.items()]), notes
 
@@ -116,10 +123,14 @@ def frames_with_images(check: CheckSet, settings: Settings) -> list[Frame]:
     if all(frame.path.is_file() for frame in check.frames):
         check_stored_images(check.frames)
         return check.frames
-    if all(task.name != check.name for task in settings.scenario.tasks):  # an update names only its own data
+    if not check.is_labelled or all(task.name != check.name for task in settings.scenario.tasks):
         return []
+    sources = {frame.attributes[STORED_FROM] for frame in check.frames}
     with suppress(InputError):  # the data may be gone
-        (split,) = Scenario(settings.scenario.model_copy(update=dict(order=[check.name])), settings.limit).splits('val')
-        paths = {stored_name(frame.path): frame.path for frame in split.frames}
+        scenario = Scenario(settings.scenario.model_copy(update=dict(order=[check.name])), settings.limit)
+        # Where a run cuts its own val split, that may have frames from either side of the first cut.
+        names: tuple[SplitName, ...] = ('train', 'val') if scenario.is_divided(scenario.tasks[0]) else ('val',)
+        offered = [frame.path for name in names for frame in scenario.splits(name)[0].frames]
+        paths = {stored_name(path): path for path in offered if path.name in sources}
         return [replace(frame, path=paths[frame.path.name]) for frame in check.frames if frame.path.name in paths]
     return []

@@ -13,6 +13,7 @@ from mmclad.deploy.data_flags import DataFlags, pairs
 from mmclad.deploy.detectors import detection_experiment, outside
 from mmclad.deploy.new_classes import scenario_with_new_classes, with_new_class_methods
 from mmclad.errors import InputError, listing
+from mmclad.runs.check_sets import domains_of
 from mmclad.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ def update_experiment(
     options: Mapping[str, Any],
     unlabelled: Sequence[str] = (),
     every: float | None = None,
+    launcher: str | None = None,
 ) -> Experiment:
     """The parent's experiment with the new data as its one task."""
     if not data.data and (not unlabelled or add_classes is not None):
@@ -38,7 +40,7 @@ def update_experiment(
     earlier = detection_experiment(parent)
     outside(parent, options['work_dir'], '--work-dir')
     config, scenario = copy.deepcopy(earlier.config), earlier.settings.scenario
-    for key in ('joint', 'limit', 'first_task_from', 'imported'):
+    for key in ('joint', 'limit', 'first_task_from', 'imported', 'gate'):
         config.pop(key, None)
     config.parent = str(parent.path.absolute())
     if add_classes is None:
@@ -52,6 +54,8 @@ def update_experiment(
     classes = list(config.scenario.classes)
     config.scenario.origin = scenario.origin and scenario.origin.removesuffix(_AND_NEW) + _AND_NEW
     config.train_cfg = {key: lengths[-1] for key, lengths in config.train_cfg.items()}  # that of a later task
+    if add_classes is not None and config.get('public_model'):
+        _fit_to_new_classes(config, data, RunFolder(options['work_dir']), launcher)
     config.evaluation.split = 'val'
     config.check.data = {name: data.as_setting(path) for name, path in named_check_data(check_data, parent).items()}
     _keep_local_loggers(config)
@@ -62,6 +66,18 @@ def update_experiment(
     if experiment.settings.scenario.classes != classes:
         raise InputError(f'The classes of this update are {listing(classes, 100)}. Only --add-classes changes them.')
     return experiment
+
+
+def _fit_to_new_classes(config: ConfigDict, data: DataFlags, update: RunFolder, launcher: str | None) -> None:
+    """The recipe for known classes cannot learn a new one. A stopped update keeps what it began with."""
+    from mmclad.deploy.recipe import Machine, learn_new_classes
+
+    if not update.has_progress:
+        learn_new_classes(config, len(data.as_written()[0].frames), Machine.here(launcher))
+        return
+    begun = update.read_experiment(builds=False).config
+    chosen = ('model', 'train_pipeline', 'train_cfg', 'train_dataloader', 'optim_wrapper', 'param_scheduler')
+    config.update({key: begun[key] for key in chosen})
 
 
 def _with_unlabelled_methods(methods: Sequence[ConfigDict]) -> list[ConfigDict]:
@@ -94,7 +110,7 @@ def _keep_local_loggers(config: ConfigDict) -> None:
 
 def named_check_data(texts: Sequence[str], parent: RunFolder) -> dict[str, str]:
     """The paths of ``--check-data``, by domain. A run with one domain needs no name."""
-    domains = parent.read_results()['columns']
+    domains = domains_of(parent)
     if len(domains) == 1 and len(texts) == 1 and '=' not in texts[0]:
         return {domains[0]: texts[0]}
     return pairs(texts, '--check-data', f'NAME=PATH, where the names are {listing(domains)}')

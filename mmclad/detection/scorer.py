@@ -65,5 +65,9 @@ class Scorer:
         """The matrix of these scores, as in ``results.json``. The first row has learned ``known`` of the splits."""
         matrix = [[cell[self.spec.metric] for cell in row] for row in scores]
         columns = [split.task for split in self.splits]
-        figures = dict(columns=columns, known=known, matrix=matrix, summary=summary_of(matrix, known), scores=scores)
+        figures: dict[str, Any] = dict(
+            columns=columns, known=known, matrix=matrix, summary=summary_of(matrix, known), scores=scores
+        )
+        if any(split.name == 'train' for split in self.splits):
+            figures['trained_on'] = True
         return matrix_results('detection', scenario, rows, **self.spec.model_dump(), **figures)

@@ -2,28 +2,44 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mmclad.config.schema import EvaluationSpec, ScenarioSpec, Settings
 from mmclad.datasets.attributes import lost_attributes
-from mmclad.datasets.scenario import Split
-from mmclad.detection.plans import DetectionPlan
+from mmclad.datasets.checks import check_empty_frames
+from mmclad.datasets.near_duplicates import Fingerprints, unseen_frames
+from mmclad.datasets.scenario import Scenario, Split
+from mmclad.detection.plans.sequential import scored_splits
 from mmclad.errors import listing
 from mmclad.evaluation.slices import NOT_STORED_NOTE, SIZE, UNSET, AttributeIndex, parse_keys
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.frame_store import Contents, FrameStore
 from mmclad.runs.provenance import Provenance, read_provenance
+from mmclad.runs.trained import read_trained
 
 logger = logging.getLogger(__name__)
 
 
 def given_splits(settings: Settings, data: ScenarioSpec, folder: RunFolder) -> tuple[EvaluationSpec, list[Split]]:
-    """All the images of labels that the user named, and how they are scored."""
-    whole = settings.model_copy(update=dict(scenario=data, limit=None, public_model=None))
-    spec, splits = DetectionPlan.splits_to_test(whole, folder, {})
-    remembered = Contents(FrameStore(folder.memory, data.classes).files())
-    if trained_on := sum(frame.path in remembered for split in splits for frame in split.frames):
-        logger.warning('The model was trained on at least %d of these images, so its scores are too high.', trained_on)
-    return spec, splits
+    """The images of labels that the user named, and how they are scored.
+
+    Those that the model trained on are left out, unless there are no others. Then the split is named ``train``.
+    """
+    scenario = Scenario(data)
+    spec, splits, _ = scored_splits(scenario, settings.evaluation)
+    check_empty_frames(scenario, splits)
+    scenario.warn_of_findings()
+    trained = read_trained(folder, data.classes).prints
+    return spec, [_unseen(split, trained) for split in splits]
+
+
+def _unseen(split: Split, trained: Fingerprints) -> Split:
+    frames = unseen_frames(split.frames, trained)
+    if all(frame.crowd.all() for frame in frames):
+        logger.info('The model was trained on these images, so its scores say nothing of other footage.')
+        return replace(split, name='train')
+    if left_out := len(split.frames) - len(frames):
+        logger.info('Left out %d images that the model was trained on, or on near-duplicates of them.', left_out)
+    return replace(split, frames=frames)
 
 
 def check_slice_keys(splits: Sequence[Split], by: Sequence[str]) -> None:

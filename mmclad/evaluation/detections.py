@@ -1,6 +1,6 @@
 """A detector's boxes for a list of frames, and their COCO results format."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,16 @@ class Detections:
             return None
         images, labels = map(_places, (results.image_ids, results.category_ids), id_positions(truth))
         return cls(images, results.boxes, results.scores, labels) if min(images.min(), labels.min()) >= 0 else None
+
+    @classmethod
+    def from_lists(cls, lists: Mapping[str, list[Any]]) -> 'Detections':
+        """Those that ``as_lists`` gave."""
+        images, labels = (np.array(lists[key], np.int64) for key in ('images', 'labels'))
+        return cls(images, np.array(lists['boxes'], float).reshape(-1, 4), np.array(lists['scores'], float), labels)
+
+    def as_lists(self) -> dict[str, list[Any]]:
+        """Each column as plain values."""
+        return {key: column.tolist() for key, column in vars(self).items()}
 
     def of_image(self, index: int) -> ImageDetections:
         """The boxes, scores and labels of one image."""

@@ -32,14 +32,14 @@ def pool_distinct(parts: Sequence[Predicted], labels: Sequence[Sequence[int]]) -
     """Each image once, with the boxes and detections of the ``labels`` of every part that has it."""
     frames = distinct_frames(frame for part in parts for frame in part.frames)
     places = {frame.path: place for place, frame in enumerate(frames)}
-    is_taken, moved = np.zeros((len(frames), 1 + max(map(max, labels))), bool), []
+    is_taken, moved = np.zeros((len(frames), 1 + max(max(part, default=0) for part in labels)), bool), []
     for part, labelled in zip(parts, labels, strict=True):
         found, images = part.of_labels(labelled).found, np.array([places[frame.path] for frame in part.frames])
         is_first = np.zeros(len(images), bool)
         is_first[np.unique(images, return_index=True)[1]] = True
         is_new = is_first[found.images] & ~is_taken[images[found.images], found.labels]
         moved.append(replace(found, images=images[found.images]).only(is_new))
-        is_taken[images[:, None], np.array(labelled)] = True
+        is_taken[images[:, None], np.array(labelled, int)] = True
     return Predicted(frames, _joined(moved))
 
 

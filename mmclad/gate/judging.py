@@ -1,79 +1,291 @@
-"""Decides whether an update is safe to ship, from what it and its parent find on the check images."""
+"""Measures what an update changed, each figure with its interval, and sets every change against its limit.
+
+A limit that the user set goes by the measured change. A default limit also asks that the fall is no chance, since an
+update has dozens of lines, and a rare class swings by ten points from one harmless update to the next.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from mmclad.datasets.coverage import ENOUGH
-from mmclad.errors import MmcladError, printable
+import numpy as np
+
+from mmclad.config.schema import EvaluationSpec
+from mmclad.datasets.coverage import ENOUGH, box_counts
+from mmclad.datasets.frames import Frame
+from mmclad.evaluation.bootstrap import RESAMPLES, Difference, draws, resampled_precision
 from mmclad.evaluation.detections import Detections
-from mmclad.files import read_json
-from mmclad.gate.limits import FLAGS, Limits
-from mmclad.gate.measuring import Evidence, Measurer
-from mmclad.gate.verdict import ChosenThresholds, GateLine, Verdict
-from mmclad.runs.folder import RunFolder
-from mmclad.runs.stored_predictions import evaluation_spec, read_truth
+from mmclad.evaluation.matching import ClassMatches, best_scores
+from mmclad.evaluation.operating_points import DEFAULT_MIN_SCORE, precision_and_recall
+from mmclad.evaluation.pooling import Predicted
+from mmclad.evaluation.precision import iou_thresholds
+from mmclad.evaluation.slices import AttributeIndex, Slice, SliceMatcher
+from mmclad.evaluation.summary import mean_of_defined
+from mmclad.gate.evidence import MEMORY, NEW, OLD, Evidence
+from mmclad.gate.limits import AP, F1, KEPT, PRECISION, RECALL, Limits
+from mmclad.gate.verdict import FEWEST_BOXES, ChosenThresholds, GateLine, Verdict
+from mmclad.runs.stored_predictions import evaluation_spec
 
+# A fall is sure if the score rose in at most this share of the resamples: for a domain, and for one of its classes.
+_DOUBT = (0.025, 0.005)
+# A domain that falls by so many times its limit fails even if its images are too few to be sure.
+_FAR = 5
+# A fall of precision or recall by this much confirms a doubtful fall of AP: then new thresholds cannot mend it.
+_COLLAPSE = 25.0
+_CONFIDENT = 0.5  # a box is confident from this score, or from its class's threshold if that is lower
+_STILL_FOUND = 0.5  # as a share of that score, so that a box which only hovers around it does not count as lost
+# The parent has not learned the new footage, so its boxes there may be wrong. A class may lose all but a few.
+_MOST_LOST_ON_NEW = 90.0
 
-class GateFailed(MmcladError):
-    """An update lost more than its limits allow."""
-
-    exit_status = 3
-
-
-def stored_evidence(folder: RunFolder) -> Iterator[Evidence]:
-    """What a finished update stored. Old footage is kept apart, since gains on the new could hide losses on it."""
-    results = folder.read_results()
-    for column, domain in enumerate(results['columns']):
-        truth = read_truth(folder, column)
-        now, parent = (Detections.read(folder.predictions_file(row, column), truth) for row in (1, 0))
-        old = read_json(folder.learned_file(column))['images'] if column < results['known'] else 0
-        if old:
-            found = now, parent, Detections.read(folder.learned_file(column), truth)
-            yield Evidence(domain, 'old', truth.frames[:old], *(boxes.only(boxes.images < old) for boxes in found))
-        if new := truth.frames[old:]:
-            yield Evidence(domain, 'new', new, _after(now, old), _after(parent, old))
+Thresholds = Mapping[str, float | None]
 
 
 def judge(
-    evidence: Sequence[Evidence], results: Mapping[str, Any], limits: Limits, thresholds: ChosenThresholds | None = None
+    evidence: Sequence[Evidence],
+    results: Mapping[str, Any],
+    limits: Limits,
+    thresholds: ChosenThresholds | None = None,
+    own_thresholds: ChosenThresholds | None = None,
 ) -> Verdict:
     """Score the evidence as the update's ``results`` were scored, and set each change against its limit.
 
-    With the parent's ``thresholds``, precision and recall at those are judged too.
+    With the parent's ``thresholds``, precision and recall at those are measured too. With the update's own as well,
+    each model is judged as it would ship.
     """
     spec = evaluation_spec(results)
-    measurers = [Measurer(part, results['classes'], spec, limits) for part in evidence]
-    at_thresholds = [measurer.threshold_lines(thresholds.classes) for measurer in measurers] if thresholds else []
+    classes = results['classes']
+    cuts = [chosen.classes if chosen else {} for chosen in (own_thresholds or thresholds, thresholds)]
+    unchecked = unchecked_labels(evidence, len(classes))
+    lines: list[GateLine] = []
+    slice_lines: list[GateLine] = []
+    threshold_lines: list[GateLine] = []
+    shipping_lines: list[GateLine] = []
+    kept_lines: list[GateLine] = []
+    for part in evidence:
+        measurer = _Measurer(part, classes, spec, limits)
+        kept_lines += measurer.kept_lines(unchecked, *cuts)
+        if not part.is_labelled or part.footage == MEMORY:
+            continue
+        at_thresholds = list(measurer.threshold_lines(thresholds.classes)) if thresholds else []
+        lines += [_confirmed(line, at_thresholds) for line in measurer.whole_lines()]
+        slice_lines += measurer.slice_lines()
+        threshold_lines += at_thresholds
+        shipping_lines += measurer.shipping_lines(*cuts) if thresholds and own_thresholds else []
     return Verdict(
         spec.metric,
         limits,
-        [_judged(line) for measurer in measurers for line in measurer.whole_lines()],
-        slice_lines=[_judged(line) for measurer in measurers for line in measurer.slice_lines()],
-        threshold_lines=[_judged(line) for lines in at_thresholds for line in lines],
+        lines,
+        rechecked_on={part.domain: part.supplied for part in evidence if part.supplied},
+        slice_lines=slice_lines,
+        threshold_lines=threshold_lines,
+        shipping_lines=shipping_lines,
+        kept_lines=kept_lines,
         thresholds=thresholds,
+        own_thresholds=own_thresholds,
+        maybe_trained_on=list(dict.fromkeys(part.domain for part in evidence if _may_be_trained_on(part))),
     )
 
 
-def enforce(verdict: Verdict, folder: RunFolder) -> None:
-    """Raise ``GateFailed`` unless the verdict is a pass."""
-    if failed := verdict.failed_lines:
-        subjects = ', '.join(line.subject for line in failed)
-        flags = ' or '.join(dict.fromkeys(FLAGS[line.measure] for line in failed))
-        raise GateFailed(
-            printable(f'The gate failed: {subjects} fell by more than {flags}. The run is kept; see {folder.gate}.')
+def unchecked_labels(evidence: Sequence[Evidence], classes: int) -> list[int]:
+    """The classes of which the old check images have too few boxes to show a loss."""
+    frames = [frame for part in evidence if part.footage == OLD for frame in part.frames]
+    return np.flatnonzero(box_counts(frames, classes).sum(0) < FEWEST_BOXES).tolist()
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """What a line is about, and how much there is of it."""
+
+    measure: str
+    name: str | None
+    boxes: int
+    part: Slice
+
+
+class _Measurer:
+    """Makes the gate's lines for one piece of evidence."""
+
+    def __init__(self, evidence: Evidence, classes: Sequence[str], spec: EvaluationSpec, limits: Limits) -> None:
+        self._evidence = evidence
+        self._classes = classes
+        self._spec = spec
+        self._limits = limits
+        self._index = AttributeIndex(evidence.frames)
+        self._weights = draws('gate', len(evidence.frames), RESAMPLES)
+        self._found = [found for found in (evidence.now, evidence.parent, evidence.learned) if found]
+        ious = iou_thresholds(spec.metric, classes, spec)
+        self._matchers = [SliceMatcher(Predicted(evidence.frames, found), self._index, ious) for found in self._found]
+
+    def whole_lines(self, part: Slice | None = None) -> list[GateLine]:
+        """The mean AP, and then each class's."""
+        part = part or Slice()
+        by_model = [
+            resampled_precision(matcher.match(part), self._weights, self._spec.interpolation)
+            for matcher in self._matchers
+        ]
+        return self._class_lines(AP, part, by_model)
+
+    def slice_lines(self) -> Iterator[GateLine]:
+        """The AP of each guarded slice."""
+        for part in self._guarded_slices(AP):
+            yield from (line for line in self.whole_lines(part) if self._is_guarded(line, AP))
+
+    def threshold_lines(self, thresholds: Thresholds) -> Iterator[GateLine]:
+        """A line for precision and then one for recall: of all that has boxes, and of all that is guarded."""
+        cuts = self._cuts(thresholds)
+        for part in [Slice(), *self._guarded_slices(PRECISION, RECALL)]:
+            # The thresholds are the parent's, so they say nothing of the model that learned the footage.
+            now, parent = (self._precision_and_recall(matcher.match(part), cuts) for matcher in self._matchers[:2])
+            precision = self._class_lines(PRECISION, part, [now[0], parent[0]], cuts)
+            recall = self._class_lines(RECALL, part, [now[1], parent[1]], cuts)
+            for pair in zip(precision, recall, strict=True):
+                if self._is_guarded(pair[0], PRECISION, RECALL) or (pair[0].boxes and not pair[0].slice):
+                    yield from pair
+
+    def shipping_lines(self, own: Thresholds, parents: Thresholds) -> list[GateLine]:
+        """The F1 of each model at its own thresholds."""
+        by_model = []
+        for matcher, thresholds in zip(self._matchers, (own, parents), strict=False):
+            precision, recall = self._precision_and_recall(matcher.match(Slice()), self._cuts(thresholds))
+            by_model.append(2 * precision * recall / np.maximum(precision + recall, 1e-12))
+        return [line for line in self._class_lines(F1, Slice(), by_model, self._cuts(own)) if line.boxes]
+
+    def kept_lines(self, unchecked: Sequence[int], own: Thresholds, parents: Thresholds) -> list[GateLine]:
+        """How many of the earlier models' confident boxes are still found, for the classes that labels cannot judge."""
+        evidence = self._evidence
+        boxes = box_counts(evidence.frames, len(self._classes)).sum(0)
+        labels = [label for label in unchecked if evidence.footage != NEW or boxes[label] < FEWEST_BOXES]
+        if evidence.footage == OLD and evidence.provenance:
+            labels += [label for label, name in enumerate(self._classes) if name not in evidence.provenance.classes]
+        if not labels:
+            return []
+        counts = [self._confident_and_kept(earlier, own, parents) for earlier in self._found[1:]]
+        subjects: dict[str | None, list[int]] = {self._classes[label]: [label] for label in sorted(labels)}
+        if evidence.footage == OLD and not evidence.is_labelled:
+            subjects = {None: list(range(len(self._classes)))} | subjects
+        lines = []
+        for name, columns in subjects.items():
+            totals = [self._weights @ by_image[:, :, columns].sum(2).T for by_image in counts]
+            with np.errstate(invalid='ignore'):
+                shares = [100 * total[:, 1] / total[:, 0] for total in totals]
+            most = max(int(total[0, 0]) for total in totals)
+            # Beside a model with enough confident boxes, the few of the other must not decide.
+            least = min(most, FEWEST_BOXES)
+            shares = [
+                share if total[0, 0] >= least else share * np.nan for share, total in zip(shares, totals, strict=True)
+            ]
+            if most or not name:
+                pairs = [(share * 0 + 100, share) for share in shares]
+                lines.append(self._line(_Subject(KEPT, name, most, Slice()), pairs))
+        return lines
+
+    def _confident_and_kept(self, earlier: Detections, own: Thresholds, parents: Thresholds) -> np.ndarray:
+        """By image and class: an earlier model's confident boxes, and those of them that the update still finds."""
+        confident_from, found_from = (
+            np.array([min(thresholds.get(name) or _CONFIDENT, _CONFIDENT) for name in self._classes])
+            for thresholds in (parents, own)
         )
+        confident = earlier.only(earlier.scores >= confident_from[earlier.labels])
+        confident = confident.only(confident.images.argsort(kind='stable'))
+        frames = [_with_boxes(frame, confident, image) for image, frame in enumerate(self._evidence.frames)]
+        is_kept = best_scores(frames, self._evidence.now) >= _STILL_FOUND * found_from[confident.labels]
+        counts = np.zeros((2, len(frames), len(self._classes)), np.int64)
+        np.add.at(counts[0], (confident.images, confident.labels), 1)
+        np.add.at(counts[1], (confident.images, confident.labels), is_kept)
+        return counts
+
+    def _guarded_slices(self, *measures: str) -> list[Slice]:
+        """A domain whose images are known to have other attributes has nothing of such a slice to lose."""
+        parts = dict.fromkeys(guard.part for guard in self._limits.guards if guard.slice and guard.measure in measures)
+        index = self._index
+        return [part for part in parts if index.images_of(part).any() or not part.attributes.keys() <= set(index.keys)]
+
+    def _is_guarded(self, line: GateLine, *measures: str) -> bool:
+        return any(self._limits.of(measure, line.name, line.slice) is not None for measure in measures)
+
+    def _cuts(self, thresholds: Thresholds) -> list[float]:
+        return [thresholds.get(name) or DEFAULT_MIN_SCORE for name in self._classes]
+
+    def _precision_and_recall(self, matches: Sequence[ClassMatches], cuts: Sequence[float]) -> np.ndarray:
+        """Both in percent, by draw of the images and by class."""
+        pairs = [precision_and_recall(found, cut, self._weights) for found, cut in zip(matches, cuts, strict=True)]
+        return 100 * np.stack(pairs, axis=-1)
+
+    def _class_lines(
+        self, measure: str, part: Slice, by_model: Sequence[np.ndarray], cuts: Sequence[float] = ()
+    ) -> list[GateLine]:
+        """The mean's line and then each class's, from the scores by draw and class of the update and earlier models."""
+        boxes = [int(found.objects.sum()) for found in self._matchers[0].match(part)]
+        now, *earlier = ([mean_of_defined(scores), *scores.T] for scores in by_model)
+        lines = []
+        for at, (name, count) in enumerate(zip([None, *self._classes], [sum(boxes), *boxes], strict=True)):
+            line = self._line(_Subject(measure, name, count, part), [(before[at], now[at]) for before in earlier])
+            lines.append(replace(line, threshold=cuts[at - 1]) if name and cuts else line)
+        return lines
+
+    def _line(self, subject: _Subject, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> GateLine:
+        """A judged line. Each pair has an earlier model's score and the update's, on every draw of the images."""
+        evidence = self._evidence
+        since_parent, *since_learned = (Difference.between(*pair) for pair in pairs)
+        line = GateLine(
+            evidence.domain,
+            evidence.footage,
+            subject.name,
+            images=int(self._index.images_of(subject.part).sum()),
+            boxes=subject.boxes,
+            since_parent=since_parent,
+            since_learned=since_learned[0] if since_learned else None,
+            max_drop=None,
+            measure=subject.measure,
+            slice=str(subject.part) or None,
+        )
+        limit = self._limits.of(line.measure, line.name, line.slice)
+        if limit is not None and (line.name or line.footage == OLD):
+            return _by_set_limit(line, limit)
+        limit = self._limits.default(line.measure, line.name)
+        if limit is None or line.slice or not line.boxes:
+            return line
+        if line.measure == KEPT and line.footage == NEW:
+            limit = max(limit, _MOST_LOST_ON_NEW)
+        return _by_default_limit(line, limit, [after - before for before, after in pairs])
 
 
-def _after(found: Detections, skipped: int) -> Detections:
-    return replace(found, images=found.images - skipped).only(found.images >= skipped)
-
-
-def _judged(line: GateLine) -> GateLine:
-    if line.max_drop is None:
-        return line
-    failed, floor = line.drop > line.max_drop, -line.max_drop
-    is_surely_below = any(gap.high is not None and gap.high < floor for gap in line.gaps)
-    is_surely_above = all(gap.low is not None and gap.low >= floor for gap in line.gaps)
+def _by_set_limit(line: GateLine, limit: float) -> GateLine:
+    failed = line.drop > limit
+    is_surely_below = any(gap.high is not None and gap.high < -limit for gap in line.gaps)
+    is_surely_above = all(gap.low is not None and gap.low >= -limit for gap in line.gaps)
     is_sure = line.boxes and line.images >= ENOUGH and (is_surely_below if failed else is_surely_above)
-    return replace(line, failed=failed, too_small=not is_sure)
+    return replace(line, max_drop=limit, failed=failed, too_small=not is_sure)
+
+
+def _by_default_limit(line: GateLine, limit: float, changes: Sequence[np.ndarray]) -> GateLine:
+    # No update keeps every box, so a sure loss of some is no news.
+    margin = limit / 2 if line.measure == KEPT else 0
+    doubt = _DOUBT[line.name is not None]
+    is_sure = line.boxes >= FEWEST_BOXES and any(
+        change[0] < -limit and (change[1:] >= -margin).sum() <= doubt * np.isfinite(change[1:]).sum()
+        for change in changes
+    )
+    is_domain = line.measure == AP and not line.name
+    failed = is_sure or (is_domain and line.drop > _FAR * limit)
+    too_small = _by_set_limit(line, limit).too_small if is_domain else line.drop > limit
+    is_doubtful = not is_sure and (too_small or line.drop > limit)
+    return replace(line, max_drop=limit, is_default=True, failed=bool(failed), too_small=is_doubtful)
+
+
+def _confirmed(line: GateLine, at_thresholds: Sequence[GateLine]) -> GateLine:
+    """Fail a doubtful fall of AP past its default limit, if precision or recall collapsed with it."""
+    if line.failed or not line.is_default or line.boxes < ENOUGH or line.drop <= (line.max_drop or 0):
+        return line
+    same_subject = [other for other in at_thresholds if other.target == line.target]
+    has_collapsed = any(other.drop > _COLLAPSE and (other.since_parent.high or 0) < 0 for other in same_subject)
+    return replace(line, failed=True, too_small=False) if has_collapsed else line
+
+
+def _with_boxes(frame: Frame, found: Detections, image: int) -> Frame:
+    boxes, _, labels = found.of_image(image)
+    return Frame(frame.id, frame.path, frame.size, {}, boxes, labels, np.zeros(len(labels), bool))
+
+
+def _may_be_trained_on(evidence: Evidence) -> bool:
+    return evidence.provenance is not None and evidence.provenance.maybe_trained_on

@@ -1,7 +1,8 @@
-"""Reads the gate's limits from their flags, and refuses one that no check image could measure."""
+"""The gate's limits: the defaults, those that flags set, and the refusal of one that no check image could measure."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,11 @@ from mmclad.errors import InputError, listing, suggestion
 from mmclad.evaluation.slices import NOT_STORED_NOTE, SIZES, AttributeIndex, Slice
 
 AP, PRECISION, RECALL = 'AP', 'precision', 'recall'
+F1 = 'F1'  # of each model at its own thresholds, as it would ship
+KEPT = 'kept boxes'  # the percentage of an earlier model's confident boxes that are still found
 DEFAULT_MAX_DROP = 2.0
+# By default, how many points a measure may fall: over all classes, and for one class.
+_DEFAULTS = {AP: (DEFAULT_MAX_DROP, 10.0), F1: (10.0, 15.0), KEPT: (25.0, 50.0)}
 FLAGS = {AP: '--max-drop', PRECISION: '--max-precision-drop', RECALL: '--max-recall-drop'}
 
 
@@ -39,18 +44,45 @@ class Guard:
 
 @dataclass(frozen=True)
 class Limits:
-    """How many points the AP of an old domain, and of each guarded class, may fall. ``guards`` are all other limits."""
+    """How many points the AP of a domain, and of each guarded class, may fall. ``guards`` are all other set limits."""
 
-    domain: float
-    classes: dict[str, float]
+    domain: float = DEFAULT_MAX_DROP
+    classes: dict[str, float] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
+    is_domain_set: bool = False
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> 'Limits':
+        """The limits that ``asdict`` gave. Before format 4, a verdict did not say whether a flag had set ``domain``."""
+        guards = [Guard(**guard) for guard in stored.get('guards', ())]
+        is_domain_set = stored.get('is_domain_set', stored['domain'] != DEFAULT_MAX_DROP)
+        return cls(stored['domain'], dict(stored['classes']), guards, is_domain_set)
 
     def of(self, measure: str, name: str | None, part: str | None) -> float | None:
-        """The limit on a measure of a class or the mean, on a slice or on all objects, if there is one."""
+        """The limit that a flag set on a measure of a class or the mean, on a slice or on all objects."""
         if measure == AP and not part:
-            return self.classes.get(name) if name else self.domain
+            if name:
+                return self.classes.get(name)
+            return self.domain if self.is_domain_set else None
         by_subject = {(guard.measure, guard.name, guard.slice): guard.points for guard in self.guards}
         return by_subject.get((measure, name, part))
+
+    def default(self, measure: str, name: str | None) -> float | None:
+        """The limit where no flag set one. Whoever lets a domain fall far lets its parts fall as far."""
+        if measure not in _DEFAULTS:
+            return None
+        if measure == AP and not name:
+            return self.domain
+        return max(_DEFAULTS[measure][name is not None], self.domain, self.classes.get(name or '', 0))
+
+    def as_flags(self) -> str:
+        """The flags that set these limits."""
+        whole = [Guard(AP, None, None, self.domain)] if self.is_domain_set else []
+        whole += [Guard(AP, name, None, points) for name, points in self.classes.items()]
+        words: dict[str, list[str]] = {}
+        for guard in (*whole, *self.guards):
+            words.setdefault(FLAGS[guard.measure], []).append(f'{guard.target}={guard.points:g}'.removeprefix('='))
+        return ' '.join(' '.join([flag, *values]) for flag, values in words.items())
 
 
 def target_text(name: str | None, part: str | None) -> str:
@@ -59,10 +91,17 @@ def target_text(name: str | None, part: str | None) -> str:
 
 
 def parse_limits(
-    texts: Sequence[str], classes: Sequence[str], precision: Sequence[str] = (), recall: Sequence[str] = ()
+    texts: Sequence[str],
+    classes: Sequence[str],
+    precision: Sequence[str] = (),
+    recall: Sequence[str] = (),
+    inherited: Limits | None = None,
 ) -> Limits:
-    """The limits that texts such as ``1.5``, ``person=0.5`` and ``person@small=1`` set on each measure."""
-    domain, guarded, guards = DEFAULT_MAX_DROP, {}, {}
+    """The ``inherited`` limits, changed by texts such as ``1.5``, ``person=0.5`` and ``person@small=1``."""
+    inherited = inherited or Limits()
+    domain = inherited.of(AP, None, None)
+    guarded = dict(inherited.classes)
+    guards = {(guard.measure, guard.name, guard.slice): guard for guard in inherited.guards}
     for measure, of_measure in {AP: texts, PRECISION: precision, RECALL: recall}.items():
         for guard in (_parse_guard(text, measure, classes) for text in of_measure):
             if guard.slice or measure != AP:
@@ -71,11 +110,11 @@ def parse_limits(
                 guarded[guard.name] = guard.points
             else:
                 domain = guard.points
-    return Limits(domain, guarded, list(guards.values()))
+    return Limits(DEFAULT_MAX_DROP if domain is None else domain, guarded, list(guards.values()), domain is not None)
 
 
 def check_measurable(limits: Limits, old_footage: Mapping[str, Sequence[Frame]], old_classes: Sequence[str]) -> None:
-    """Refuse unless each old domain has a box, and some old domain has a box of each guarded class and slice.
+    """Refuse unless each labelled old domain has a box, and some old domain has a box of each guarded class and slice.
 
     The new footage does not count, since it cannot show what the model has lost. Nor can a new class lose anything.
     """

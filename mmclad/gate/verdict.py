@@ -1,19 +1,24 @@
 """The gate's verdict on an update, and its file ``gate.json``."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from mmclad.datasets.coverage import ENOUGH, box_counts
 from mmclad.evaluation.bootstrap import Difference
 from mmclad.files import check_format, read_json, write_json
-from mmclad.gate.limits import AP, Guard, Limits, target_text
+from mmclad.gate.evidence import NEW, OLD
+from mmclad.gate.limits import AP, Limits, target_text
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.stored_predictions import read_truth
 
-GATE_FORMAT = 3  # format 2 had no slices or thresholds, and format 1 no reservations either
-# A class without a limit is named if it falls by more than this many points, even where a domain may fall further.
+# Format 3 had no default limits but the domain's, format 2 no slices or thresholds, and format 1 no reservations.
+GATE_FORMAT = 4
+# A class is named if it falls by more than this many points, even where a domain may fall further.
 NOTABLE_DROP = 5.0
+FEWEST_BOXES = 5  # on fewer, no change is sure
+BETTER, WORSE, UNCHANGED, NOT_MEASURED = 'better', 'worse', 'not surely changed', 'not measured'
+_OTHER_LINES = ('slice_lines', 'threshold_lines', 'shipping_lines', 'kept_lines')
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,12 @@ class GateLine:
     since_parent: Difference
     since_learned: Difference | None
     max_drop: float | None
+    is_default: bool = False  # no flag set its limit
     failed: bool = False
     too_small: bool = False
     measure: str = AP
     slice: str | None = None
-    threshold: float | None = None  # at which a class's precision or recall was measured
+    threshold: float | None = None  # at which the update's precision, recall or F1 of a class was measured
 
     @property
     def gaps(self) -> list[Difference]:
@@ -54,9 +60,14 @@ class GateLine:
         return max([0.0, *(-(gap.difference or 0) for gap in self.gaps)])
 
     @property
+    def has_set_limit(self) -> bool:
+        """Whether a flag set its limit."""
+        return self.max_drop is not None and not self.is_default
+
+    @property
     def place(self) -> str:
         """The domain, marked if this is the footage that the update brought."""
-        return self.domain + (' (new)' if self.footage == 'new' else '')
+        return self.domain + (' (new)' if self.footage == NEW else '')
 
     @property
     def target(self) -> str:
@@ -76,24 +87,29 @@ class GateLine:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What the gate found. It has a line for every class in every domain, also for those without boxes."""
+    """What the gate found. It has a line for every class in every labelled domain, also for those without boxes."""
 
     metric: str
     limits: Limits
     lines: Sequence[GateLine]
-    rechecked_on: dict[str, str] = field(default_factory=dict)  # check data that was supplied after training
+    rechecked_on: dict[str, str] = field(default_factory=dict)  # labels that were supplied after training
     slice_lines: Sequence[GateLine] = ()
     threshold_lines: Sequence[GateLine] = ()  # in pairs: precision, and then recall
+    shipping_lines: Sequence[GateLine] = ()
+    kept_lines: Sequence[GateLine] = ()
     thresholds: ChosenThresholds | None = None  # the parent's
+    own_thresholds: ChosenThresholds | None = None
+    maybe_trained_on: list[str] = field(default_factory=list)  # the domains whose check images may have been
+    earlier: list[dict[str, Any]] = field(default_factory=list)  # summaries of earlier verdicts on the same model
 
     @property
     def failed_lines(self) -> list[GateLine]:
-        """The lines of any measure that fell by more than their limit."""
-        return [line for line in (*self.lines, *self.slice_lines, *self.threshold_lines) if line.failed]
+        """The lines of any measure that fell past their limit."""
+        return [line for line in (*self.lines, *self._other_lines) if line.failed]
 
     @property
     def passed(self) -> bool:
-        """Whether nothing that was measured fell by more than its limit."""
+        """Whether nothing that was measured fell past its limit."""
         return not self.failed_lines
 
     @property
@@ -104,34 +120,81 @@ class Verdict:
     @property
     def reservations(self) -> dict[str, list[GateLine]]:
         """What ``passed`` does not vouch for, by kind."""
-        guarded = [line for line in (*self.slice_lines, *self.threshold_lines) if line.max_drop is not None]
-        lines, notable = [*self.lines, *guarded], min(self.limits.domain, NOTABLE_DROP)
-        measured = [line for line in lines if line.boxes]
+        guarded = [*self.lines, *(line for line in self._other_lines if line.has_set_limit)]
+        measured = [line for line in guarded if line.boxes]
+        notable = min(self.limits.domain, NOTABLE_DROP)
+        unguarded = [line for line in measured if line.name and not line.has_set_limit and not line.failed]
+        doubtful = [line for line in self._other_lines if line.is_default and line.too_small]
         return dict(
-            unguarded_falls=[line for line in measured if line.name and line.max_drop is None and line.drop > notable],
+            unguarded_falls=[line for line in unguarded if line.drop > notable],
             falls_at_thresholds=list(filter(_is_notable_at_threshold, self.threshold_lines)),
-            not_measured=[line for line in lines if not line.boxes],
+            not_measured=[line for line in (*guarded, *self.kept_lines) if not line.boxes],
             too_few_boxes=[line for line in measured if line.target and line.boxes < ENOUGH],
-            uncertain=[line for line in measured if line.too_small],
+            uncertain=[line for line in measured if line.too_small] + doubtful,
+            without_labels=[line for line in self.kept_lines if line.boxes and not line.name],
         )
+
+    @property
+    def replace_thresholds(self) -> bool:
+        """Whether the thresholds in use would lose objects, or add false ones, with the new model."""
+        return bool(self.reservations['falls_at_thresholds'])
+
+    @property
+    def new_line(self) -> GateLine | None:
+        """The mean AP on the new footage, if any of that was scored."""
+        return next((line for line in self.lines if line.footage == NEW and not line.name and line.boxes), None)
 
     @property
     def gain_measured(self) -> bool:
         """Whether any of the new footage was scored."""
-        return any(line.footage == 'new' for line in self.lines)
+        return self.new_line is not None
+
+    @property
+    def new_domain(self) -> str:
+        """What became of the new domain."""
+        if not (line := self.new_line):
+            return NOT_MEASURED
+        if line.boxes >= FEWEST_BOXES and (line.since_parent.low or 0) > 0:
+            return BETTER
+        is_sure = line.boxes >= FEWEST_BOXES and (line.since_parent.high or 0) < 0
+        return WORSE if is_sure or line.failed else UNCHANGED
 
     @property
     def outcome(self) -> str:
         """The verdict in words. A bare "passed" means that there is no reservation."""
         if not self.passed:
             return 'failed'
-        return 'passed' if self.gain_measured and not any(self.reservations.values()) else 'passed with reservations'
+        has_reservations = any(self.reservations.values()) or self.maybe_trained_on or not self.gain_measured
+        return 'passed with reservations' if has_reservations else 'passed'
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What is kept of it when a later verdict takes its place."""
+        return dict(
+            passed=self.passed,
+            verdict=self.outcome,
+            failed=[line.subject for line in self.failed_lines],
+            max_drop=asdict(self.limits),
+            threshold_rule=self.thresholds and self.thresholds.rule,
+            rechecked_on=self.rechecked_on,
+        )
+
+    def after(self, earlier: 'Verdict | None') -> 'Verdict':
+        """This verdict, with the record of those before it. The same verdict again adds nothing."""
+        if earlier is None:
+            return self
+        replaced = [] if earlier.summary == self.summary else [earlier.summary]
+        return replace(self, earlier=[*earlier.earlier, *replaced])
+
+    @property
+    def _other_lines(self) -> list[GateLine]:
+        return [line for kind in _OTHER_LINES for line in getattr(self, kind)]
 
 
 def _is_notable_at_threshold(line: GateLine) -> bool:
     """The thresholds were fitted to the parent on these very images, so only a fall that is sure counts."""
     is_sure = line.boxes >= ENOUGH and (line.since_parent.high or 0) < 0
-    return bool(line.name) and line.footage == 'old' and line.max_drop is None and line.drop > NOTABLE_DROP and is_sure
+    return bool(line.name) and line.footage == OLD and line.max_drop is None and line.drop > NOTABLE_DROP and is_sure
 
 
 def write_verdict(folder: RunFolder, verdict: Verdict) -> None:
@@ -141,15 +204,19 @@ def write_verdict(folder: RunFolder, verdict: Verdict) -> None:
         format=GATE_FORMAT,
         passed=verdict.passed,
         verdict=verdict.outcome,
+        new_domain=verdict.new_domain,
         gain_measured=verdict.gain_measured,
+        replace_thresholds=verdict.replace_thresholds,
         **reservations,
+        maybe_trained_on=verdict.maybe_trained_on,
         metric=verdict.metric,
         max_drop=asdict(verdict.limits),
         rechecked_on=verdict.rechecked_on,
+        earlier=verdict.earlier,
         lines=list(map(asdict, verdict.listed_lines)),
-        slice_lines=list(map(asdict, verdict.slice_lines)),
-        threshold_lines=list(map(asdict, verdict.threshold_lines)),
+        **{kind: list(map(asdict, getattr(verdict, kind))) for kind in _OTHER_LINES},
         thresholds=verdict.thresholds and asdict(verdict.thresholds),
+        own_thresholds=verdict.own_thresholds and asdict(verdict.own_thresholds),
     )
     folder.report.unlink(missing_ok=True)
     write_json(folder.gate, content, indent=1)
@@ -157,31 +224,27 @@ def write_verdict(folder: RunFolder, verdict: Verdict) -> None:
 
 def read_verdict(folder: RunFolder) -> Verdict | None:
     """The stored verdict of any format, or None if the gate has not judged the run."""
-    if not folder.gate.is_file():
+    if not folder.gate.is_file() or not folder.is_finished:
         return None
-    content, results = read_json(folder.gate), folder.read_results()
+    content = read_json(folder.gate)
     check_format(content, GATE_FORMAT, folder.gate)
+    results = folder.read_results()
     stored = {(line['domain'], line['footage'], line['name']): line for line in content['lines']}
     if content['format'] == 1:
         _count_boxes(stored, folder, results)
-    unscored, lines = Difference(None, None, None, None, None), []
+    unscored = Difference(None, None, None, None, None)
+    lines = []
     for (domain, footage), images in {key[:2]: line['images'] for key, line in stored.items()}.items():
         for name in [None, *results['classes']]:
             if line := stored.get((domain, footage, name)):
                 lines.append(_line(line))
             else:  # a class with neither boxes nor a limit is not listed
-                since_learned = unscored if footage == 'old' else None
+                since_learned = unscored if footage == OLD else None
                 lines.append(GateLine(domain, footage, name, images, 0, unscored, since_learned, None))
-    limits, thresholds = content['max_drop'], content.get('thresholds')
-    return Verdict(
-        content['metric'],
-        Limits(limits['domain'], limits['classes'], [Guard(**guard) for guard in limits.get('guards', ())]),
-        lines,
-        content.get('rechecked_on', {}),
-        list(map(_line, content.get('slice_lines', ()))),
-        list(map(_line, content.get('threshold_lines', ()))),
-        thresholds and ChosenThresholds(**thresholds),
-    )
+    parts: dict[str, Any] = {kind: list(map(_line, content.get(kind, ()))) for kind in _OTHER_LINES}
+    parts |= {key: ChosenThresholds(**content[key]) for key in ('thresholds', 'own_thresholds') if content.get(key)}
+    parts |= {key: content[key] for key in ('rechecked_on', 'maybe_trained_on', 'earlier') if key in content}
+    return Verdict(content['metric'], Limits.from_json(content['max_drop']), lines, **parts)
 
 
 def _reservation(line: GateLine) -> dict[str, Any]:
@@ -202,5 +265,5 @@ def _count_boxes(stored: dict[Any, dict[str, Any]], folder: RunFolder, results: 
         for column, domain in enumerate(results['columns'])
     }
     for (domain, footage, name), line in stored.items():
-        rows = counts[domain][: line['images']] if footage == 'old' else counts[domain][-line['images'] :]
+        rows = counts[domain][: line['images']] if footage == OLD else counts[domain][-line['images'] :]
         line['boxes'] = int((rows if name is None else rows[:, classes.index(name)]).sum())

@@ -50,6 +50,12 @@ class Memory(Generic[Item]):
         self.tasks[task], self.rounds[task] = blend(old, new, rounds), rounds + 1
         self._trim(shares)
 
+    def discard(self, task: str, is_unwanted: Callable[[Item], bool]) -> None:
+        """Drop some items of a task. One that loses them all starts its rounds afresh."""
+        if self.tasks.get(task):
+            self.tasks[task] = [item for item in self.tasks[task] if not is_unwanted(item)]
+            self.rounds[task] = self.rounds.get(task, 0) if self.tasks[task] else 0
+
     def fit(self) -> None:
         """Drop the least valued items of each task until all fit the capacity."""
         self._trim(self._shares({}))

@@ -1,24 +1,40 @@
 """Keeps some images of each task, and trains on them again."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field, PositiveInt, validate_call
 
+from mmclad.datasets.coverage import spread
+from mmclad.datasets.frames import Frame
 from mmclad.errors import InputError
+from mmclad.evaluation.detections import Detections
+from mmclad.evaluation.matching import match
+from mmclad.evaluation.operating_points import OperatingPoints, ThresholdRule
 from mmclad.memory.buffer import Memory
 from mmclad.memory.policies import Candidates, Policy
 from mmclad.methods import Method, Task, TrainingData
+from mmclad.methods.teacher_labels import CONFIDENT
 from mmclad.registry import METHODS, POLICIES
 from mmclad.runs.frame_store import FrameStore, Record
+
+ORIGIN = 'origin'  # only the record of an image that the model labelled has this key
+_PRECISE = ThresholdRule('precision', 0.8)
+_CALIBRATION_IMAGES = 100
+_DOUBTFUL = 0.5  # from this fraction of its class's threshold, a box is ignored and not taught as background
 
 
 @METHODS.register_module()
 class Replay(Method):
     """Experience replay (Chaudhry et al., 2019): a small memory of earlier images joins each later task.
+
+    Of a task without labels it keeps frames with the detector's own boxes, until that domain gets labels.
 
     Args:
         capacity: The most images that the memory holds.
@@ -59,16 +75,53 @@ class Replay(Method):
         return replace(data, replayed=replayed, per_batch=self._per_batch)
 
     def end_task(self, task: Task) -> None:
-        if task.frames:
-            self._memory.add(task.name, len(task.frames), lambda count: self._remember(task, count))
+        frames = task.frames
+        if frames:  # a person's labels take the place of the model's
+            self._memory.discard(task.name, lambda record: ORIGIN in record)
+        elif all(ORIGIN in record for record in self._memory.tasks.get(task.name, ())):
+            frames = self._labelled_by_the_model(task)
+        if frames:
+            self._memory.add(task.name, len(frames), lambda count: self._remember(task, frames, count))
 
-    def _remember(self, task: Task, count: int) -> list[Record]:
+    def _labelled_by_the_model(self, task: Task) -> list[Frame]:
+        """Some unlabelled frames with the detector's sure boxes as labels, and its doubtful ones as ignored regions."""
+        if not task.unlabelled:
+            return []
+        thresholds = self._thresholds(task)
+        sample = spread(task.unlabelled, 2 * self._memory.per_task)
+        frames = []
+        for frame, (boxes, scores, labels) in zip(sample, task.detect(sample), strict=True):
+            is_sure = scores >= thresholds[labels]
+            is_kept = is_sure | (
+                (scores >= _DOUBTFUL * np.minimum(thresholds[labels], 1)) & ~_touch(boxes, boxes[is_sure])
+            )
+            if is_sure.any():
+                frames.append(Frame(frame.id, frame.path, frame.size, {}, boxes, labels, ~is_sure).only(is_kept))
+        return frames
+
+    def _thresholds(self, task: Task) -> np.ndarray:
+        """The score from which each class's boxes are mostly right, on the remembered images that a person labelled."""
+        labelled = [self._store.frame(record) for record in self._memory.items() if ORIGIN not in record]
+        frames = spread(labelled, _CALIBRATION_IMAGES)
+        thresholds = np.full(len(self.run.classes), CONFIDENT)
+        if frames:
+            matches = match(frames, Detections.join(task.detect(frames)), np.full((1, len(thresholds)), 0.5))
+            for label, found in enumerate(matches):
+                if found.objects.any():
+                    precise_from = _PRECISE.choose(OperatingPoints.of(found))
+                    thresholds[label] = np.inf if precise_from is None else max(precise_from, CONFIDENT)
+        return thresholds
+
+    def _remember(self, task: Task, offered: Sequence[Frame], count: int) -> list[Record]:
         backbone = self.run.detector.backbone
-        candidates = Candidates.of_frames(
-            task.frames, self.run.classes, lambda: task.describe(lambda inputs: backbone(inputs)[-1].mean((2, 3)))
-        )
-        frames = [task.frames[index] for index in self._policy.select(candidates, count, task.random)[:count]]
-        records = list(map(self._store.record, frames))
+        describe = partial(task.describe, lambda inputs: backbone(inputs)[-1].mean((2, 3)))
+        if task.frames:
+            order = self._policy.select(Candidates.of_frames(offered, self.run.classes, describe), count, task.random)
+            frames = [offered[index] for index in order[:count]]
+        else:
+            frames = spread(offered, count)
+        origin = {} if task.frames else {ORIGIN: 'model'}
+        records = [self._store.record(frame) | origin for frame in frames]
 
         def copy_images() -> None:
             for frame, record in zip(frames, records, strict=True):
@@ -97,3 +150,10 @@ class Replay(Method):
                 self._store.copy_in(source.frame(record), record)
 
         self.run.on_main(copy_images)
+
+
+def _touch(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Which boxes overlap one of the others. Ignoring such a box could cancel the label within it."""
+    starts = np.maximum(boxes[:, None, :2], others[:, :2])
+    ends = np.minimum((boxes[:, :2] + boxes[:, 2:])[:, None], others[:, :2] + others[:, 2:])
+    return (ends > starts).all(2).any(1)

@@ -68,7 +68,8 @@ def domain_sections(folder: RunFolder, results: Mapping[str, Any]) -> list[dict[
     for column, learned_in in enumerate(first_rows(len(results['columns']), results['known']).tolist()):
         # Before is when the domain was learned, or for the newest domain the row before that.
         rows = [min(learned_in, last - 1), last] if last else [last]
-        if all(folder.predictions_file(row, column).is_file() for row in rows):
+        is_labelled = results['matrix'][last][column] is not None
+        if is_labelled and all(folder.predictions_file(row, column).is_file() for row in rows):
             sections.append(_section(folder, results, column, rows))
     return sections
 

@@ -10,20 +10,14 @@ from mmclad.datasets.pictures import thumbnail
 from mmclad.errors import InputError
 from mmclad.evaluation.summary import first_rows, to_json
 from mmclad.gate.verdict import Verdict, read_verdict
+from mmclad.gate.wording import headline, verdict_notes
 from mmclad.report.charts import Chart, line_chart
 from mmclad.report.continuous import continuous_section
 from mmclad.report.domains import domain_sections
 from mmclad.report.kinds import RunKind
 from mmclad.report.runs import FinishedRun
 from mmclad.report.tables import caption, rules_text
-from mmclad.report.verdicts import (
-    HEADER,
-    THRESHOLD_HEADER,
-    threshold_caption,
-    threshold_rows,
-    verdict_notes,
-    verdict_rows,
-)
+from mmclad.report.verdicts import verdict_tables
 from mmclad.runs.frame_store import FrameStore, Record
 from mmclad.runs.gallery import read_gallery
 
@@ -64,17 +58,16 @@ def sections(run: FinishedRun, has_domains: bool) -> dict[str, Any]:
         memory=[_remembered(store, *task) for task in store.tasks().items()],
         domains=domain_sections(folder, results) if has_domains and run.is_detection else [],
         gallery=read_gallery(folder),
-        gate=_gate(read_verdict(folder)) if kind.has_gate else None,
+        gate=_gate(read_verdict(folder), rows[-1]) if kind.has_gate else None,
     )
     return shown | (dict(forgetting=_forgetting(results, starts)) if run.is_detection else _stream_sections(results))
 
 
-def _gate(verdict: Verdict | None) -> dict[str, Any]:
+def _gate(verdict: Verdict | None, name: str) -> dict[str, Any]:
     if not verdict:
         return dict(verdict=None)
-    at_thresholds = dict(caption=threshold_caption(verdict), header=THRESHOLD_HEADER, rows=threshold_rows(verdict))
-    notes, rows = verdict_notes(verdict), verdict_rows(verdict)
-    return dict(verdict=verdict, notes=notes, header=HEADER, rows=rows, at_thresholds=at_thresholds)
+    notes = verdict_notes(verdict)
+    return dict(verdict=verdict, headline=headline(verdict, name), notes=notes, tables=verdict_tables(verdict))
 
 
 def _forgetting(results: dict[str, Any], starts: list[int]) -> Grid | None:

@@ -28,6 +28,16 @@ def stored_name(image: Path) -> str:
     return f'{sha256(image)[:_DIGITS]}{image.suffix.lower()}'
 
 
+def name_of_content(content: bytes, suffix: str) -> str:
+    """As ``stored_name``, for an image that is no file yet."""
+    return f'{hashlib.sha256(content).hexdigest()[:_DIGITS]}{suffix.lower()}'
+
+
+def name_in_store(frame: Frame) -> str:
+    """As ``stored_name``. A frame from a store has that name already, even if the store keeps no image of it."""
+    return frame.path.name if STORED_FROM in frame.attributes else stored_name(frame.path)
+
+
 class Contents:
     """Some files, known by their bytes. Only files of the same length are read."""
 
@@ -53,7 +63,7 @@ class FrameStore:
     def record(self, frame: Frame) -> Record:
         """A frame as plain values, as the index and checkpoints hold it."""
         return dict(
-            file=stored_name(frame.path),
+            file=name_in_store(frame),
             source=frame.attributes.get(STORED_FROM, frame.path.name),
             size=list(frame.size) if frame.size else None,
             boxes=frame.boxes.tolist(),
@@ -67,12 +77,13 @@ class FrameStore:
 
     def copy_in(self, frame: Frame, record: Record) -> None:
         """Copy a frame's image into the store."""
-        with atomic_writer(self._path(record)) as file:
-            file.write(frame.path.read_bytes())
+        if frame.path != self._path(record):
+            with atomic_writer(self._path(record)) as file:
+                file.write(frame.path.read_bytes())
 
     def put(self, content: bytes, suffix: str) -> str:
         """Store the bytes of an image, and return its name."""
-        name = f'{hashlib.sha256(content).hexdigest()[:_DIGITS]}{suffix}'
+        name = name_of_content(content, suffix)
         with atomic_writer(self._images / name) as file:
             file.write(content)
         return name
@@ -111,7 +122,7 @@ class FrameStore:
         write_json(self._index, dict(format=MEMORY_FORMAT, tasks=tasks))
         kept = {record['file'] for records in tasks.values() for record in records}
         for path in self.files():
-            if path.name not in kept:
+            if path.name not in kept and _NAME.fullmatch(path.name):
                 path.unlink()
 
     def _path(self, record: Record) -> Path:

@@ -9,10 +9,11 @@ from mmclad.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class Provenance:
-    """Which classes are labelled in a domain, and whether its check images come from its test split."""
+    """Which classes are labelled in a domain, if any, and where its check images come from."""
 
     classes: list[str]
     is_test: bool = False
+    maybe_trained_on: bool = False  # as by a model that was trained elsewhere, on data of which they are a part
 
     @classmethod
     def of_task(cls, scenario: ScenarioSpec, name: str) -> 'Provenance':

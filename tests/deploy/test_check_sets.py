@@ -14,9 +14,12 @@ from support import REPOSITORY, annotations, edit, read, train_arguments
 from mmclad.cli import main
 from mmclad.config.experiment import read_config
 from mmclad.deploy import gated_update
+from mmclad.gate.clearance import clear
 from mmclad.report import page
+from mmclad.runs.folder import RunFolder
 
 PERSON, GUARD = 1, 'Pedestrian=100'  # its category id, and a limit that names it
+SHORT = ['--cfg-options', 'train_cfg.max_iters=1']
 
 
 def keep_persons(labels, images):
@@ -48,9 +51,8 @@ def person_boxes(run, domain):
 
 
 def update(run, data, new, *flags, name='night'):
-    short = ['--cfg-options', 'train_cfg.max_iters=1']
     return list(
-        map(str, ['update', run, '--data', data, '--name', name, '--work-dir', new, *short, '--max-drop', 100, *flags])
+        map(str, ['update', run, '--data', data, '--name', name, '--work-dir', new, *SHORT, '--max-drop', 100, *flags])
     )
 
 
@@ -145,10 +147,18 @@ def test_a_finished_update_is_judged_on_images_that_are_supplied_afterwards(
     assert digests(run) == before
     assert mmclad(*update(blind, night, run, GUARD, '--resume', '--check-data', city)).status == 0
     assert (person_boxes(run, 'city'), read(run / 'gate.json')['rechecked_on']) == (1, dict(city=str(city)))
-    assert {path.name for path, digest in digests(run).items() if before[path] != digest} == {
-        'gate.json',
-        'report.html',
+    changed = {
+        path.name for path, digest in digests(run).items() if before.get(path) != digest and path.suffix != '.jpg'
     }
+    assert changed - {'.lock'} == {'gate.json', 'report.html', 'late-0.json', 'domain-0.json'}
+    assert persons_checked(run, 0) == 1
+
+    # Without any flag, it is judged on the same images and by the same limits.
+    judged = read(run / 'gate.json')
+    assert (
+        mmclad('update', blind, '--data', night, '--name', 'night', '--work-dir', run, *SHORT, '--resume').status == 0
+    )
+    assert read(run / 'gate.json') == judged
     assert 'started from another run' in refused(*update(updated, night, run, '--resume'))
 
 
@@ -171,7 +181,9 @@ def test_an_update_that_dies_before_its_gate_has_no_verdict(mmclad, blind, night
     assert [(run / name).exists() for name in ('results.json', 'gate.json', 'report.html')] == [True, False, False]
     assert mmclad('report', run, '--out', tmp_path / 'page.html').status == 0
     assert 'The gate has not judged this update' in (tmp_path / 'page.html').read_text()
-    assert 'The gate never judged' in mmclad(*update(run, city, tmp_path / 'next', name='town')).err
+    for command in (update(run, city, tmp_path / 'next', name='town'), ['export', run, '--out', tmp_path / 'next']):
+        done = mmclad(*command)
+        assert (done.status, 'The gate never judged' in done.err, (tmp_path / 'next').exists()) == (3, True, False)
     assert mmclad(*update(blind, night, run, '--resume')).status == 0
     assert read(run / 'gate.json') == read(updated / 'gate.json')
 
@@ -183,15 +195,26 @@ def test_an_import_holds_out_a_class_that_its_last_fifth_lacks(mmclad, blind, ni
     done = mmclad('import', config, tmp_path / 'random.pth', '--data', night, '--work-dir', run)
     assert done.status == 0, done.err
     assert persons_checked(run, 0) == 1
+    assert read(run / 'check' / 'domain-0.json')['provenance']['maybe_trained_on']
     checked, remembered = (image_digests(run / store) for store in ('check', 'memory'))
     assert len(checked | remembered) == len(checked) + len(remembered) == 15
 
 
-def test_the_export_of_an_update_that_failed_its_gate_warns(mmclad, updated, tmp_path):
+def test_nothing_is_built_on_a_failed_update_unless_that_is_forced(mmclad, updated, city, tmp_path):
     run = shutil.copytree(updated, tmp_path / 'run')
     edit(run / 'gate.json', lambda verdict: verdict['lines'][0].update(failed=True))
-    done = mmclad('export', run, '--out', tmp_path / 'shipped')
-    assert (done.status, 'failed its gate' in done.err) == (0, True)
+    for command in (update(run, city, tmp_path / 'next', name='town'), ['export', run, '--out', tmp_path / 'next']):
+        done = mmclad(*command)
+        assert (done.status, 'failed its gate' in done.err, (tmp_path / 'next').exists()) == (3, True, False)
+    done = mmclad(*update(run, city, tmp_path / 'next', '--force', name='town'))
+    assert (done.status, 'overruled by --force' in done.err) == (0, True)
+    shutil.rmtree(run)
+    lineage = clear(RunFolder(tmp_path / 'next'), force=False).lineage
+    assert [(entry['verdict'], entry['forced']) for entry in lineage] == [
+        ('passed with reservations', True),
+        ('failed', False),
+        ('no update', False),
+    ]
 
 
 def test_a_public_model_is_checked_on_a_class_that_its_last_fifth_lacks(mmclad, night, tmp_path):

@@ -92,10 +92,14 @@ def test_the_gate_stops_a_harmful_update_and_passes_a_harmless_one(mmclad, desk,
     update = ['update', 'runs/day', '--data', 'more-day', '--name', 'town', '--max-drop', '5', '--work-dir']
     harmful, harmless = mmclad(*update, tmp_path / 'bad', *harm), mmclad(*update, tmp_path / 'good')
     assert (harmful.status, harmless.status) == (3, 0)
-    assert 'The gate failed: day fell' in harmful.err
+    assert 'The gate failed: day, Car in day, Truck in day' in harmful.err
     assert [read(tmp_path / name / 'gate.json')['passed'] for name in ('bad', 'good')] == [False, True]
     assert (tmp_path / 'bad' / 'model.pth').is_file()
+    assert harmful.out.startswith('The new domain, town,')
     assert mmclad(*update, tmp_path / 'bad', *harm, '--resume').status == 3
+    lenient = mmclad(*update, tmp_path / 'bad', *harm, '--resume', '--max-drop', 100)
+    assert (lenient.status, 'this model failed before, for: day' in lenient.out) == (0, True)
+    assert [earlier['verdict'] for earlier in read(tmp_path / 'bad' / 'gate.json')['earlier']] == ['failed']
     assert {lost['name'] for lost in read(tmp_path / 'bad' / 'gallery.json')['objects']} & {'Car', 'Truck'}
 
 
@@ -129,6 +133,42 @@ def test_the_gate_notices_a_model_whose_scores_are_halved(mmclad, desk, tmp_path
     guarded = mmclad(*update, '--max-recall-drop', 'car=5')
     assert guarded.status == 3
     assert 'recall of Car in day' in guarded.err
+    assert mmclad(*update).status == 3  # the limit is kept
+
+
+def test_a_later_update_inherits_the_limits(mmclad, desk, tmp_path):
+    short = ['--cfg-options', 'train_cfg.max_epochs=None', 'train_cfg.max_iters=1', '--force']
+    done = mmclad('update', 'runs/night', '--data', 'more-day', '--name', 'town', '--work-dir', tmp_path, *short)
+    assert 'the limits are: --max-drop 2 Pedestrian=0.5' in done.err
+    assert read(tmp_path / 'gate.json')['max_drop'] == read('runs/night/gate.json')['max_drop']
+
+
+def test_the_models_own_predictions_never_check_it(mmclad, refused, desk, tmp_path):
+    found = shutil.copytree('more-day', tmp_path / 'found')
+    run, labels = load_run('runs/day'), found / 'annotations' / 'instances_default.json'
+    images = sorted((found / 'images').iterdir())
+    boxes = [
+        dict(
+            image_id=at,
+            category_id=run.classes.index(box.name) + 1,
+            bbox=np.round([box.x, box.y, box.width, box.height], 2).tolist(),
+        )
+        for at, boxes in enumerate(run.predict(images), 1)
+        for box in boxes
+    ]
+    edit(labels, lambda coco: coco.update(annotations=boxes))
+    short = ['--cfg-options', 'train_cfg.max_epochs=None', 'train_cfg.max_iters=1']
+    update = ['update', 'runs/day', '--name', 'town', '--work-dir', tmp_path / 'new', '--max-drop', 100, *short]
+    for flags in (
+        ['--data', found],
+        ['--data', 'night', '--val-data', found],
+        ['--data', 'night', '--check-data', found],
+    ):
+        assert 'are the predictions of' in refused(*update, *flags)
+    assert 'own predictions' in refused(*IMPORT[:5], '--val-data', found, '--work-dir', tmp_path / 'imported')
+    done = mmclad(*update, '--data', found, '--reviewed')
+    assert (done.status, read(tmp_path / 'new' / 'gate.json')['new_domain']) == (0, 'not measured')
+    assert not any(image['boxes'] for image in read(tmp_path / 'new' / 'check' / 'domain-1.json')['images'])
 
 
 def test_predict_keeps_the_boxes_from_each_classs_threshold(mmclad, refused, desk, tmp_path):

@@ -53,17 +53,49 @@ def test_footage_alone_makes_a_run_that_says_what_it_did_not_measure(mmclad, par
     assert 'Left out 1 unlabelled frames that are held-out images' in done.err
     new = [[name for name in step['files'] if len(name) < 30] for step in steps_seen(tmp_path, 0)]
     assert list(map(len, new)) == [0, 0, 2, 2]
-    assert {name for names in new for name in names} == {f'drive_00000{number}.jpg' for number in (0, 2, 4)}
+    assert {name for names in new for name in names} == {
+        f'drive_00000{number}.jpg' for number in (0, 2)
+    }  # 4 is held out
 
     results, gate = (read(tmp_path / 'new' / name) for name in ('results.json', 'gate.json'))
-    assert (results['rows'], results['columns'], gate['gain_measured']) == (['parent', 'night'], ['city'], False)
+    assert (results['rows'], results['columns'], gate['gain_measured']) == (
+        ['parent', 'night'],
+        ['city', 'night'],
+        False,
+    )
+    assert (results['matrix'][1][1], done.out.split('\n')[0].count('night, was not measured')) == (None, 1)
+    assert [image['source'] for image in read(tmp_path / 'new/check/domain-1.json')['images']] == ['drive_000004.jpg']
     assert 'unlabelled footage' in str(results['rules'])
     for text in (done.out, (tmp_path / 'new' / 'report.html').read_text()):
         assert 'The gain on the new footage was not measured' in text
-    assert read(tmp_path / 'new' / 'memory' / 'memory.json') == read(parent / 'memory' / 'memory.json')
+    for command in ('inspect', 'test', 'report'):
+        out = ['--out', tmp_path / 'page.html'] if command == 'report' else []
+        assert mmclad(command, tmp_path / 'new', *out).status == 0
 
     assert mmclad(*update(tmp_path / 'new', tmp_path / 'next', '--data', night / 'labelled')).status == 0
     assert read(tmp_path / 'next' / 'results.json')['columns'] == ['city', 'night']
+    assert all(image['boxes'] for image in read(tmp_path / 'next/check/domain-1.json')['images'])
+
+    # Labels that arrive later are judged without training, and are the domain's check set from then on.
+    weights = (tmp_path / 'new' / 'model.pth').stat().st_mtime_ns
+    done = mmclad(*update(parent, tmp_path / 'new', *footage, '--resume', '--val-data', night / 'labelled'))
+    assert (done.status, read(tmp_path / 'new' / 'gate.json')['gain_measured']) == (0, True)
+    assert (tmp_path / 'new' / 'model.pth').stat().st_mtime_ns == weights
+    assert [bool(image['boxes']) for image in read(tmp_path / 'new/check/domain-1.json')['images']] == [True] * 6
+    assert mmclad(*update(parent, tmp_path / 'new', *footage, '--resume')).status == 0
+    assert read(tmp_path / 'new' / 'gate.json')['gain_measured']
+    assert 'were trained on' not in done.err
+
+
+def test_a_run_without_images_finds_its_unlabelled_check_images_in_the_footage(
+    mmclad, refused, scenes, parent, night, tmp_path
+):
+    assert mmclad(*update(parent, tmp_path / 'new', '--unlabelled', night / 'drive.mp4', '--no-images')).status == 0
+    city, rain = (export_footage(tmp_path / name, name, 5, seed=4) for name in ('city', 'rain'))
+    later = ['update', tmp_path / 'new', '--data', rain, '--name', 'rain', '--work-dir', tmp_path / 'next']
+    assert '--check-data night=PATH' in refused(*later, '--check-data', f'city={city}')
+    assert mmclad(*later, '--check-data', f'city={city}', f'night={night / "drive.mp4"}').status == 0
+    assert [line['domain'] for line in read(tmp_path / 'next/gate.json')['kept_lines'] if not line['name']] == ['night']
 
 
 def test_all_parts_resume_exactly_and_notice_other_footage(mmclad, refused, parent, night, tmp_path):

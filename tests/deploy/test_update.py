@@ -1,12 +1,13 @@
 """What an update stores and carries on, with a model that learns nothing in its few steps."""
 
 import json
+import re
 import shutil
 
 import pytest
 from footage import digests, export_footage, image_digests
 from forked import Forked, without_supervisor
-from support import ALL_METHODS, finish, read, same_weights, train_arguments
+from support import ALL_METHODS, edit, finish, read, same_weights, train_arguments
 
 from mmclad.cli import main
 
@@ -67,7 +68,7 @@ def test_a_name_used_again_extends_its_domain(mmclad, updated, night, tmp_path):
     lines = [line for line in read(tmp_path / 'new' / 'gate.json')['lines'] if line['name'] is None]
     assert [(line['footage'], line['images'], line['max_drop']) for line in lines[2:]] == [
         ('old', 4, 100),  # a fifth of 15, and one more for a class that those lack
-        ('new', 3, None),
+        ('new', 3, 100),
     ]
 
 
@@ -76,8 +77,44 @@ def test_check_images_are_never_trained_on_under_any_name(mmclad, updated, tmp_p
     shutil.copy(next((updated / 'check' / 'images').iterdir()), more / 'images' / 'frame_000000.jpg')
     shutil.copy(next((updated / 'memory' / 'images').iterdir()), more / 'images' / 'frame_000009.jpg')
     done = mmclad(*update(updated, more, tmp_path / 'new', name='rain'))
-    assert 'Left out 1 train images that are held out' in done.err
-    assert 'Left out 1 val images that were trained on before' in done.err
+    assert '1 of the images are check images already, and are not trained on' in done.err
+    assert not image_digests(tmp_path / 'new' / 'check') & image_digests(updated / 'memory')
+    assert not image_digests(tmp_path / 'new' / 'memory') & image_digests(updated / 'check')
+
+
+def test_a_folder_that_grew_is_checked_only_on_what_was_added(mmclad, refused, updated, tmp_path):
+    grown = export_footage(tmp_path / 'grown', 'night', 25, seed=1)  # its first 15 images are those of `night`
+    added = {digest for path, digest in digests(grown, '*.jpg').items() if int(path.stem[-6:]) >= 15}
+    labels = grown / 'annotations' / 'instances_default.json'
+    for image in (grown / 'images').iterdir():  # the old images now come last
+        image.rename(image.with_name(f'again_{24 - int(image.stem[-6:]):06}.jpg'))
+    edit(labels, lambda coco: [image.update(file_name=f'again_{25 - image["id"]:06}.jpg') for image in coco['images']])
+    assert mmclad(*update(updated, grown, tmp_path / 'new', name='dusk')).status == 0
+    checked = {image['file'][:32] for image in read(tmp_path / 'new' / 'check' / 'domain-3.json')['images']}
+    assert checked and checked <= {digest[:32] for digest in added}
+
+    # A grandparent's training counts too.
+    rain = export_footage(tmp_path / 'rain', 'rain', 5, seed=5)
+    city = export_footage(tmp_path / 'city', 'city', 8, seed=0)
+    refusal = refused(*update(tmp_path / 'new', rain, tmp_path / 'next', '--val-data', city, name='rain'))
+    assert 'were trained on before' in refusal
+    for command in ('test', 'inspect'):
+        done = mmclad(command, tmp_path / 'new', '--data', city)
+        assert (done.status, 'trained on' in done.err) == (0, True)
+
+
+def test_many_images_without_boxes_must_be_explained(mmclad, refused, parent, night, tmp_path):
+    half = shutil.copytree(night, tmp_path / 'half')
+    labels = half / 'annotations' / 'instances_default.json'
+    edit(labels, lambda coco: coco.update(annotations=[box for box in coco['annotations'] if box['image_id'] % 2]))
+    assert re.search(
+        '7 of the 15 images .* --drop-empty .* --keep-empty', refused(*update(parent, half, tmp_path / 'a'))
+    )
+    assert 'have no boxes' in refused('test', parent, '--data', half)
+    for flag, count in {'--drop-empty': 8, '--keep-empty': 15}.items():
+        done = mmclad('test', parent, '--data', half, flag, '--by', 'size', '--json')
+        assert json.loads(done.out)['slices']['size']['small']['images'] == count
+    assert mmclad(*update(parent, half, tmp_path / 'b', '--keep-empty')).status == 0
 
 
 def test_a_killed_update_resumes_bit_equal(mmclad, parent, night, updated, tmp_path):

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from support import LABELED, annotations, checkpoints, edit, read, train_arguments
+from support import LABELED, annotations, edit, read, train_arguments
 
 
 @pytest.fixture
@@ -74,15 +74,15 @@ def test_a_refused_start_does_not_block_the_corrected_one(refusal, mmclad, own_s
 
 
 @pytest.mark.parametrize(('workers', 'kept_bytes'), [(0, 0), (1, 300), (0, 3000)])
-def test_an_unreadable_image_is_named_and_the_run_can_go_on(refused, mmclad, own_scenes, tmp_path, workers, kept_bytes):
+def test_an_unreadable_image_is_named_before_the_first_step(refused, mmclad, own_scenes, tmp_path, workers, kept_bytes):
     image = own_scenes / LABELED / 'val' / 'generated_val_00003.jpg'
     whole = image.read_bytes()
     image.write_bytes(whole[:kept_bytes])
     train = train_arguments(own_scenes, tmp_path / 'run', '--cfg-options', f'train_dataloader.num_workers={workers}')
     assert str(image) in refused(*train)
-    assert checkpoints(tmp_path / 'run')[-1] == (1, 0)
+    assert not (tmp_path / 'run').exists()
     image.write_bytes(whole)
-    assert mmclad(*train, '--resume').status == 0
+    assert mmclad(*train).status == 0
 
 
 def test_an_image_of_another_size_whose_boxes_fit_both_sizes(refused, own_scenes, tmp_path):

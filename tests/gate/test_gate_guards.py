@@ -1,5 +1,6 @@
 """Limits on slices and at the parent's thresholds, on predictions whose scores can be worked out on paper."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,13 @@ from mmclad.config.schema import EvaluationSpec
 from mmclad.datasets.frames import Frame
 from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections
-from mmclad.gate.judging import Evidence, judge
+from mmclad.gate.evidence import Evidence
+from mmclad.gate.judging import judge
 from mmclad.gate.limits import check_measurable, parse_limits
 from mmclad.gate.verdict import ChosenThresholds, read_verdict, write_verdict
 from mmclad.report.verdicts import verdict_text
 from mmclad.runs.folder import RunFolder
+from mmclad.runs.provenance import Provenance
 
 CLASSES = ['car', 'person']
 RESULTS = dict(EvaluationSpec(interpolation='voc').model_dump(), format=1, classes=CLASSES)
@@ -99,3 +102,58 @@ def test_a_slice_that_cannot_be_measured_is_refused(limits, cause):
     check_measurable(parse_limits(['car@medium,weather:rainy=1'], CLASSES), dict(day=FRAMES), CLASSES)
     with pytest.raises(InputError, match=cause):
         check_measurable(parse_limits(classes=CLASSES, **limits), dict(day=FRAMES), CLASSES)
+
+
+def shipped(now, own, evidence=None):
+    parents = ChosenThresholds('f1', dict(car=0.45, person=0.45), [])
+    evidence = evidence or [Evidence('day', 'old', FRAMES, now, model(), model())]
+    return judge(evidence, RESULTS, parse_limits([], CLASSES), parents, ChosenThresholds('f1', own, []))
+
+
+def with_scores(found, label, factor):
+    return replace(found, scores=np.where(found.labels == label, factor, 1) * found.scores)
+
+
+def test_a_class_whose_scores_sink_fails_unless_its_new_threshold_brings_it_back():
+    sunk = with_scores(model(), 0, 0.1)
+    lost = shipped(sunk, dict(car=None, person=0.45))  # so it would be cut at 0.3
+    assert [line.drop for line in lost.lines] == [0, 0, 0]
+    assert falls(lost.failed_lines) == {'F1 in day': 50, 'F1 of car in day': 100}
+    recovered = shipped(sunk, dict(car=0.04, person=0.45))
+    assert (recovered.passed, recovered.replace_thresholds) == (True, True)
+    assert 'The thresholds must be replaced' in verdict_text(recovered)
+    assert not shipped(model(), dict(car=0.45, person=0.45)).replace_thresholds
+
+
+def test_a_doubtful_fall_of_the_new_domain_fails_if_its_recall_collapses_with_it():
+    def verdict(scale):
+        missing_one = model(scale).only(np.arange(300) >= 3)
+        missing_one = missing_one.only(missing_one.images < 25)
+        before = model().only(model().images < 25)
+        return shipped(None, dict(car=0.2, person=0.2), [Evidence('dusk', 'new', FRAMES[:25], missing_one, before)])
+
+    assert (verdict(1).passed, verdict(1).lines[0].drop) == (True, pytest.approx(4))
+    assert (falls(verdict(0.75).failed_lines), verdict(0.75).new_domain) == ({'dusk (new)': 4}, 'worse')
+
+
+@pytest.mark.parametrize('footage', ['old', 'memory', 'new'])
+def test_a_class_without_check_boxes_must_not_vanish(footage):
+    cars = [frame.only(frame.labels == 0) for frame in FRAMES]
+
+    def verdict(now):
+        return shipped(None, dict(car=0.45, person=None), [Evidence('day', footage, cars, now, model())])
+
+    assert verdict(model(lost_small=40)).passed
+    gone = verdict(model().only(model().labels == 0))
+    assert [(line.label, line.boxes, line.drop) for line in gone.failed_lines] == [('kept boxes of person', 200, 100)]
+
+
+@pytest.mark.parametrize(('parent', 'now', 'failed'), [(0, 30, {}), (0, 90, 30), (60, 90, 30)])
+def test_a_domain_without_labels_is_guarded_by_the_boxes_that_were_found_when_it_was_learned(parent, now, failed):
+    bare = [frame.only(np.zeros(3, bool)) for frame in FRAMES]
+    found = model(lost_small=now), model(lost_small=parent), model()
+    verdict = shipped(None, {}, [Evidence('night', 'old', bare, *found, Provenance([]))])
+    assert falls(verdict.failed_lines) == ({'kept boxes in night': failed} if failed else {})
+    assert 'Judged without labels, by what the earlier models found: 300 confident boxes in night' in verdict_text(
+        verdict
+    )

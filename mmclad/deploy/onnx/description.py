@@ -7,7 +7,7 @@ from mmclad import __version__
 from mmclad.deploy.onnx.geometry import Geometry
 from mmclad.errors import InputError
 from mmclad.gate.verdict import Verdict, read_verdict
-from mmclad.report.verdicts import verdict_notes
+from mmclad.gate.wording import verdict_notes
 from mmclad.runs.folder import RunFolder
 
 MODEL_FORMAT = 1

@@ -14,7 +14,6 @@ import torch
 
 from mmclad.config.experiment import Experiment
 from mmclad.deploy.detectors import detection_experiment, outside
-from mmclad.deploy.gated_update import warn_unless_passed
 from mmclad.deploy.onnx.agreement import Agreement
 from mmclad.deploy.onnx.description import describe, verdict_summary
 from mmclad.deploy.onnx.geometry import Geometry, Size
@@ -28,7 +27,7 @@ from mmclad.deploy.thresholds import class_thresholds
 from mmclad.engine.process import mmdetection_process
 from mmclad.errors import InputError, listing
 from mmclad.files import atomic_writer, write_json, writing_to
-from mmclad.gate.judging import GateFailed
+from mmclad.gate.clearance import GateFailed, clear
 from mmclad.gate.limits import Limits, check_measurable, parse_limits
 from mmclad.gate.verdict import Verdict
 from mmclad.models.building import ModelBuilder
@@ -64,7 +63,7 @@ def export_onnx(folder: RunFolder, out: str, options: OnnxOptions) -> Exported:
     experiment, place = _in_float32(detection_experiment(folder)), outside(folder, out, '--out')
     paths = [place / 'model.onnx', place / 'model.json']
     _check_free(place, paths)
-    warn_unless_passed(folder)
+    clear(folder, force=False)
     with mmdetection_process(experiment.config, torch.device('cpu')), TemporaryDirectory() as scratch:
         graph, description, verdict = _checked_graph(folder, experiment, options, Path(scratch))
     with writing_to(place, '--out'):

@@ -20,9 +20,11 @@ from mmclad.deploy.onnx.running import CPU
 from mmclad.engine.progress import ProgressBar
 from mmclad.errors import as_input_error
 from mmclad.evaluation.detections import Detections
-from mmclad.gate.judging import Evidence, judge
+from mmclad.gate.evidence import OLD, Evidence
+from mmclad.gate.judging import judge
 from mmclad.gate.limits import Limits
 from mmclad.gate.verdict import Verdict
+from mmclad.runs.provenance import Provenance
 
 # The layers that give scores and box offsets stay in float32, since 256 steps are too few for those.
 _PREDICTING = re.compile(r'(rpn|fc|retina)_(cls|reg)|class_embed|bbox_embed|score_head|enc_bbox_head')
@@ -56,16 +58,16 @@ def judge_int8(
 ) -> Verdict:
     """The gate's verdict, with the float32 graph in the place of an update's parent."""
     evidence = [
-        Evidence(images.domain, 'old', images.frames, now, parent, learned=parent)
+        Evidence(images.domain, OLD, images.frames, now, parent, provenance=_provenance(images))
         for images, parent, now in zip(sets, before, after, strict=True)
         if images.domain
     ]
-    verdict = judge(evidence, results, limits)
-    # Only evidence with `learned` is held to a domain's limit. Here that comparison repeats the other.
-    lines, slice_lines = (
-        [replace(line, since_learned=None) for line in part] for part in (verdict.lines, verdict.slice_lines)
-    )
-    return replace(verdict, lines=lines, slice_lines=slice_lines)
+    # Rounding is no matter of chance, as training is, so a domain goes by its measured change.
+    return judge(evidence, results, replace(limits, is_domain_set=True))
+
+
+def _provenance(images: ImageSet) -> Provenance | None:
+    return None if any(len(frame.boxes) for frame in images.frames) else Provenance([])
 
 
 class _Calibration(quantization.CalibrationDataReader):

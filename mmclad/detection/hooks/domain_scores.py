@@ -18,7 +18,7 @@ class DomainScoresHook(TrainerHook[DetectionTrainer]):
         trainer, scorer = self.trainer, self.trainer.scorer
         flat = scorer.score(trainer.model, trainer.on_images(f'{trainer.title}: scoring'))
         trainer.scores.append(scorer.metric.scores)
-        row = [round(cell[scorer.spec.metric], 2) for cell in scorer.metric.scores]
+        row = [score and round(score, 2) for score in (cell[scorer.spec.metric] for cell in scorer.metric.scores)]
         logger.debug('%s after %s: %s', scorer.spec.metric, trainer.stage.name, row)
         trainer.call_hook('after_scores', flat, trainer.record.steps[trainer.task])
         trainer.ranks.on_main(self._write_row)

@@ -5,28 +5,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, chain
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from mmengine.model import BaseModule
 
 from mmclad.config.schema import EvaluationSpec, Settings, TaskSpec
-from mmclad.datasets.checks import check_boxes, check_images, check_no_leak
-from mmclad.datasets.coverage import ENOUGH, box_counts, covering_sample, hold_out_each_class
+from mmclad.datasets.checks import check_boxes, check_empty_frames, check_images, check_no_leak
+from mmclad.datasets.coverage import ENOUGH, box_counts, covering_sample
 from mmclad.datasets.frames import Frame, distinct_frames
+from mmclad.datasets.near_duplicates import Fingerprints, unseen_frames
 from mmclad.datasets.samplers import TrainingData
 from mmclad.datasets.scenario import Scenario, Split
-from mmclad.datasets.unlabelled import fingerprint, unlabelled_frames, without_held_out
+from mmclad.datasets.separation import separate_splits, widen_hold_out
+from mmclad.datasets.unlabelled import footage_digest, unlabelled_frames, without_held_out
 from mmclad.detection.stages import Schedule, Stage
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.plan import Plan
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import ImageDetections
+from mmclad.files.scratch import Scratch
 from mmclad.methods import Method
 from mmclad.models.building import ModelBuilder
 from mmclad.runs.check_sets import CheckImage, CheckSet, write_check_set
 from mmclad.runs.checkpoints import Checkpoint
 from mmclad.runs.folder import RunFolder, RunRecord
+from mmclad.runs.provenance import Provenance
+from mmclad.runs.trained import Trained, keeps_fingerprints, read_trained, write_trained
 
 logger = logging.getLogger(__name__)
 
@@ -46,15 +49,20 @@ class DetectionPlan(Plan):
     only_predicted: list[Split]  # test splits without labels
     broken_rules: tuple[str, ...] = ()  # the challenge's rules that every run of this kind breaks
     needs_every_class = True  # whether some annotation file must list each class
+    _knows_all_training = True  # and otherwise the model was trained elsewhere, on more than its task has
 
     def __init__(self, settings: Settings, resumed: Checkpoint | None) -> None:
         self._settings, self._folder = settings, RunFolder(settings.work_dir)
         self.schedule = Schedule(settings.train_cfg, settings.train_dataloader.batch_size, bool(settings.limit))
-        self.scenario = Scenario(settings.scenario, settings.limit)
+        # A run goes on with the splits that it began with.
+        self._separates = resumed is None or keeps_fingerprints(self._folder)
+        self.scenario = Scenario(settings.scenario, settings.limit, keeps_pre_labels=not self._separates)
         if any(task.unlabelled for task in self.scenario.tasks):
             self.broken_rules += ('it learned from unlabelled footage',)
         if resumed is None:
-            check_no_leak(self.scenario.all_splits(self.needs_every_class))
+            splits = self.scenario.all_splits(self.needs_every_class)
+            check_no_leak(splits)
+            check_empty_frames(self.scenario, splits)
         try:
             self._arrange(resumed.task if resumed else 0)
         finally:  # what was left out may be why a split is refused
@@ -69,10 +77,16 @@ class DetectionPlan(Plan):
         cls, settings: Settings, folder: RunFolder, hashes: dict[str, str]
     ) -> tuple[EvaluationSpec, list[Split]]:
         """How a finished run of this kind is scored again, and on what. ``hashes`` are those of its label files."""
-        scenario = Scenario(settings.scenario, settings.limit)
+        scenario = Scenario(settings.scenario, settings.limit, keeps_pre_labels=not keeps_fingerprints(folder))
         if settings.public_model:
-            _widen_hold_out(scenario)
-        spec, splits, _ = _scored_splits(scenario, settings.evaluation)
+            widen_hold_out(scenario)
+        separates = keeps_fingerprints(folder) and settings.evaluation.split == 'val'
+        if separates:
+            separate_splits(scenario)
+        spec, splits, _ = scored_splits(scenario, settings.evaluation)
+        if separates and settings.public_model and not scenario.is_divided(scenario.tasks[0]):
+            trained = read_trained(folder, scenario.classes).prints  # the training data itself may be gone
+            splits = [replace(split, frames=unseen_frames(split.frames, trained)) for split in splits]
         scenario.warn_of_findings()
         scenario.warn_if_changed(hashes)
         return spec, splits
@@ -98,28 +112,61 @@ class DetectionPlan(Plan):
         return self.class_counts[task if step else max(task - 1, 0)]
 
     def keep_check_sets(self, row: int, detect: Detect, ranks: Ranks) -> None:
-        """Store the check sets of the domains that a row has just learned."""
+        """Store what a row has trained on, and the check sets of the domains that it has just learned."""
+        ranks.on_main(partial(self._write_trained, row))
         for column in range(self.known) if row == 0 else [self.known + row - 1]:
-            split = self._checked[column]
-            check = CheckSet(split.task, list(map(CheckImage, split.frames, detect(split.frames))))
-            ranks.on_main(partial(write_check_set, self._folder, column, check, self._settings))
+            check = self._checked[column]
+            found = replace(check, images=list(map(CheckImage, check.frames, detect(check.frames))))
+            ranks.on_main(partial(self._keep_check_set, column, found))
+
+    def _keep_check_set(self, column: int, check: CheckSet) -> None:
+        write_check_set(self._folder, column, check, self._settings)
+
+    def _write_trained(self, row: int) -> None:
+        (data,) = (stage.data for stage in self.stages if stage.index == row)
+        prints = Fingerprints.of([*data.frames, *data.unlabelled])
+        write_trained(self._folder, row, Trained(prints, self._knows_all_training))
 
     def _arrange(self, first_row: int) -> None:
         scenario = self.scenario
-        if self._settings.public_model:
-            self._hold_out_each_class()
+        self._divide()
         self.rows, self.labelled = self._rows()
         self.class_counts = _class_counts(self.labelled, scenario.classes)
         first_task = len(scenario.tasks) if first_row == len(self.rows) else first_row
         train_splits = self._train_splits(first_task)
-        self.spec, self.scored, self.only_predicted = _scored_splits(scenario, self._settings.evaluation)
+        self.spec, self.scored, self.only_predicted = scored_splits(scenario, self._settings.evaluation)
         self.stages = self._stages(train_splits, first_task)
+        trained = self._all_training(first_row)
         self._checked = {}
         for column, train in enumerate(train_splits, first_task):
             split = scenario.split(scenario.tasks[column], 'val') or self.scored[column]
-            self._checked[column] = replace(split, frames=self._check_frames(split.frames))
+            self._checked[column] = self._check_set(split, trained)
             self._warn_of_unchecked_classes(train, self._checked[column].frames)
-        check_images(self._checked.values())
+
+    def _divide(self) -> None:
+        """Settle which frames are held out. Splits that flags name get a share of every class."""
+        is_from_flags = bool(self._settings.public_model)
+        if is_from_flags:
+            widen_hold_out(self.scenario)
+        if self._separates:
+            separate_splits(self.scenario, is_from_flags)
+
+    def _all_training(self, first_row: int) -> Fingerprints:
+        """What the finished rows have trained on, and the others will."""
+        if not self._separates or not self.stages:
+            return Fingerprints.of([])
+        frames = [frame for stage in self.stages for frame in (*stage.data.frames, *stage.data.unlabelled)]
+        finished = [read_trained(self._folder, self.scenario.classes, first_row).prints] if first_row else []
+        return Fingerprints.join([*finished, Fingerprints.of(frames)])
+
+    def _check_set(self, split: Split, trained: Fingerprints) -> CheckSet:
+        """A config's split is scored as it stands, but its check set has no twin of a training image if it can."""
+        check_images([split])
+        unseen = unseen_frames(split.frames, trained)
+        can_check = any(not frame.crowd.all() for frame in unseen)
+        provenance = replace(Provenance.of_task(self.scenario.spec, split.task), maybe_trained_on=not can_check)
+        frames = self._check_frames(unseen if can_check else split.frames)
+        return CheckSet(split.task, list(map(CheckImage, frames)), provenance)
 
     def _check_frames(self, held_out: Sequence[Frame]) -> list[Frame]:
         return covering_sample(held_out, self._settings.check.size, len(self.scenario.classes))
@@ -136,9 +183,6 @@ class DetectionPlan(Plan):
                 listing(unchecked),
             )
 
-    def _hold_out_each_class(self) -> None:
-        _widen_hold_out(self.scenario)
-
     def _rows(self) -> tuple[list[str], list[list[int]]]:
         """The name of each row, and the labels that its training images have."""
         tasks = self.scenario.tasks
@@ -148,42 +192,34 @@ class DetectionPlan(Plan):
         tasks = self.scenario.tasks[len(self.scenario.tasks) - len(splits) :]
         if first_task == 0 and not tasks[0].uses_labels and not self._settings.load_from:
             raise InputError(f'The first task, "{tasks[0].name}", needs labels, since nothing could label its footage.')
-        return [
-            self.schedule.stage(index, split.task, TrainingData(split.frames, unlabelled=self._unlabelled(task, index)))
-            for index, (task, split) in enumerate(zip(tasks, splits, strict=True), first_task)
-        ]
+        stages = []
+        for index, (task, split) in enumerate(zip(tasks, splits, strict=True), first_task):
+            footage = self._footage(task, index, self._held_out_frames()) if task.unlabelled else []
+            stages.append(self.schedule.stage(index, split.task, TrainingData(split.frames, unlabelled=footage)))
+        return stages
 
-    def _unlabelled(self, task: TaskSpec, index: int) -> list[Frame]:
+    def _held_out_frames(self) -> list[Frame]:
+        vals = filter(None, (self.scenario.split(task, 'val') for task in self.scenario.tasks))
+        return distinct_frames(frame for split in (*self.scored, *vals) for frame in split.frames)
+
+    def _footage(self, task: TaskSpec, index: int, held_out: Sequence[Frame]) -> list[Frame]:
+        """A task's unlabelled frames, without those that are held out or nearly so."""
         if not task.unlabelled:
             return []
-        frames = unlabelled_frames(task, self.scenario.root, Path(self._spool.name, str(index)), self._settings.limit)
-        self.scenario.annotation_hashes[f'the footage of "{task.name}"'] = fingerprint(frames)
-        vals = filter(None, (self.scenario.split(other, 'val') for other in self.scenario.tasks))
-        held_out = distinct_frames(frame for split in (*self.scored, *vals) for frame in split.frames)
+        frames = unlabelled_frames(task, self.scenario.root, self._scratch.path / str(index), self._settings.limit)
+        self.scenario.annotation_hashes[f'the footage of "{task.name}"'] = footage_digest(frames)
         return without_held_out(frames, [frame for frame in held_out if frame.path.is_file()], task.name)
 
     @cached_property
-    def _spool(self) -> TemporaryDirectory[str]:
+    def _scratch(self) -> Scratch:
         """For the frames of videos. It goes when the plan does, and a resume decodes them again."""
-        return TemporaryDirectory(prefix='mmclad-frames-')
+        return Scratch()
 
     def _train_splits(self, first_task: int) -> list[Split]:
         splits = self.scenario.splits('train', first_task)
         check_images(splits)
         check_boxes(split for split in splits if split.is_labelled)
         return splits
-
-
-def _widen_hold_out(scenario: Scenario) -> None:
-    """Where the one task's val split is cut from its training data, give it its share of every class.
-
-    This is for footage that was named by ``--data``. A config's splits stay exactly as it defines them.
-    """
-    task = scenario.tasks[0]
-    if (fraction := scenario.spec.hold_out) and task.uses_labels and not (task.val or scenario.spec.val):
-        # The scenario keeps these lists, so that whatever asks for the splits later gets the same division.
-        train, val = scenario.splits('train')[0].frames, scenario.splits('val')[0].frames
-        train[:], val[:] = hold_out_each_class(train, val, fraction, len(scenario.classes))
 
 
 def _class_counts(labelled: Sequence[Sequence[int]], classes: Sequence[str]) -> list[int]:
@@ -196,7 +232,7 @@ def _class_counts(labelled: Sequence[Sequence[int]], classes: Sequence[str]) -> 
     return list(accumulate((labels[-1] + 1 for labels in labelled), max))
 
 
-def _scored_splits(scenario: Scenario, spec: EvaluationSpec) -> tuple[EvaluationSpec, list[Split], list[Split]]:
+def scored_splits(scenario: Scenario, spec: EvaluationSpec) -> tuple[EvaluationSpec, list[Split], list[Split]]:
     """How scores are made, on which splits, and the splits without labels that are only predicted."""
     if unlabelled := [split for split in scenario.splits(spec.split) if not split.is_labelled]:
         logger.warning(

@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mmclad.datasets.frames import Frame
+from mmclad.evaluation.own_predictions import OwnPredictions
+
+RANDOM = np.random.default_rng(0)
+FOUND = [(RANDOM.uniform(10, 90, (6, 4)), RANDOM.random(6), np.arange(6) % 2) for _ in range(10)]
+
+
+def labelled(changes):
+    """The first three boxes of each image as labels, with their corners changed."""
+    frames = []
+    for (boxes, _, labels), change in zip(FOUND, changes, strict=True):
+        corners = change(np.c_[boxes[:3, :2], boxes[:3, :2] + boxes[:3, 2:]])
+        sides = np.c_[corners[:, :2], corners[:, 2:] - corners[:, :2]]
+        frames.append(Frame(0, Path(), None, {}, sides, labels[:3], np.zeros(3, bool)))
+    return OwnPredictions.of(frames, FOUND)
+
+
+def drawn(corners):
+    return (corners + np.random.default_rng(int(corners.sum())).normal(0, 0.7, corners.shape)).round()
+
+
+@pytest.mark.parametrize('export', [lambda c: c, lambda c: c.round(2), np.round, np.floor, lambda c: c.round() + 1])
+def test_predictions_are_known_however_an_export_rounds_them(export):
+    own = labelled([export] * 10)
+    assert own.is_all and own.is_own.all()
+
+
+def test_a_persons_boxes_are_not_taken_for_those_of_a_good_model():
+    own = labelled([drawn] * 10)
+    assert not own.is_all and not own.is_own.any()
+
+
+def test_untouched_frames_are_told_from_corrected_ones():
+    own = labelled([drawn, lambda corners: corners.round(2)] * 5)
+    assert (own.is_all, own.is_own.tolist()) == (False, [False, True] * 5)
