@@ -34,7 +34,8 @@ def run(
 ) -> None:
     """Find objects with a run's model, as JSON and drawn."""
     from mmclad.datasets.footage import Footage
-    from mmclad.deploy.predict import PICTURES, PREDICTIONS, Predictor, with_fallback, write_predictions
+    from mmclad.datasets.pictures import PICTURES
+    from mmclad.deploy.predict import PREDICTIONS, Predictor, with_fallback, write_predictions
     from mmclad.deploy.thresholds import class_thresholds
 
     check_min_score(min_score)

@@ -22,6 +22,7 @@ from mmclad.files import atomic_writer, sha256
 COLOURS = ('#0072b2', '#d55e00', '#009e73', '#cc79a7', '#e69f00', '#56b4e9', '#b8a800', '#7f7f7f')
 GREY = -1  # as a label
 
+PICTURES = 'pictures'  # the folder that `predict` draws into
 PICTURE_FORMAT = 1
 _QUALITY = 90
 # A picture's JPEG comment starts so, and goes on with JSON that names the original.
@@ -80,6 +81,9 @@ def drawn_among(images: Sequence[Path]) -> list[Path]:
     for group, count in zip((suspects, others), _SEARCHED, strict=True):
         if any(map(_has_caption, group[:: -(-len(group) // count) or 1])):
             drawn.update(filter(_has_caption, group))
+    # Captions may hide each other, so in a folder of `predict` one picture gives the others away.
+    folders = {folder for image in drawn for folder in image.parents if folder.name == PICTURES}
+    drawn.update(image for image in (suspects if folders else ()) if not folders.isdisjoint(image.parents))
     return [image for image in images if image in drawn]
 
 
@@ -122,14 +126,17 @@ def _original_of(picture: Path) -> Path | None:
 
 
 def _has_caption(image: Path) -> bool:
-    """Whether the start of a score stands somewhere in our font, in white on one of our colours."""
-    import cv2  # only now, so that commands that read no image start sooner
-
+    """Whether a score stands somewhere in our font, in white on one of our colours."""
     try:
         picture = open_rgb(image)
     except InputError:
         return False
-    template = _score_template(_line_width(picture))
+    return any(_shows(picture, _template(text, _line_width(picture))) for text in (' 0.', '1.00'))
+
+
+def _shows(picture: Image.Image, template: np.ndarray) -> bool:
+    import cv2  # only now, so that commands that read no image start sooner
+
     height, width = template.shape
     if picture.width < width or picture.height < height:
         return False
@@ -146,10 +153,10 @@ def _has_caption(image: Path) -> bool:
 
 
 @cache
-def _score_template(line: int) -> np.ndarray:
-    left, top, right, bottom = map(int, _font(line).getbbox(' 0.'))
+def _template(text: str, line: int) -> np.ndarray:
+    left, top, right, bottom = map(int, _font(line).getbbox(text))
     template = Image.new('L', (right - left, bottom - top))
-    ImageDraw.Draw(template).text((-left, -top), ' 0.', 255, _font(line))
+    ImageDraw.Draw(template).text((-left, -top), text, 255, _font(line))
     return np.asarray(template)
 
 

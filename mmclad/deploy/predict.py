@@ -18,7 +18,7 @@ from torch import Tensor
 from mmclad.datasets.footage import Footage, Still
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.images import as_displayed
-from mmclad.datasets.pictures import Mark, draw, drawn_name
+from mmclad.datasets.pictures import PICTURES, Mark, draw, drawn_name
 from mmclad.deploy.detectors import detection_experiment
 from mmclad.detection.inference import Inference, OnImages
 from mmclad.engine.distributed import Ranks
@@ -38,7 +38,6 @@ from mmclad.speedups.switches import tune_process
 # A chunk is long enough to be worth starting the loader's workers for.
 _CHUNK_STILLS, _CHUNK_BYTES = 512, 512 * 2**20
 PREDICTIONS = 'predictions.json'
-PICTURES = 'pictures'
 _LEAST_FALLBACK = 0.5
 
 

@@ -31,7 +31,8 @@ def test_a_picture_without_its_comment_is_known_by_its_caption(scenes, tmp_path,
     pictures = [tmp_path / f'{label}.jpg' for label in range(7)]
     for label, image in enumerate(sorted((scenes / LABELED / 'val').iterdir())[:7]):
         Image.open(image).resize(size).save(tmp_path / 'clean.jpg', quality=90)
-        draw(tmp_path / 'clean.jpg', [Mark([20.3 + label, 5.7 * label, 40, 30], label, 'bus 0.71')], tmp_path / 'a.jpg')
+        mark = Mark([20.3 + label, 5.7 * label, 40, 30], label, ['bus 0.71', 'car 1.00'][label % 2])
+        draw(tmp_path / 'clean.jpg', [mark], tmp_path / 'a.jpg')
         Image.open(tmp_path / 'a.jpg').save(pictures[label], quality=quality, comment=b'')
         assert b'mmclad' not in pictures[label].read_bytes()
     assert drawn_among([*pictures, tmp_path / 'clean.jpg']) == pictures

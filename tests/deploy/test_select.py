@@ -211,3 +211,15 @@ def test_predict_streams_a_video_among_images(mmclad, desk, tmp_path, monkeypatc
     (boxes,) = load_run(desk / 'run').predict(tmp_path / 'last.png', min_score=0)
     assert [box['score'] for box in found.imgToAnns[17]] == pytest.approx([box.score for box in boxes], abs=1e-5)
     assert (tmp_path / 'pictures/night drive_000015.jpg').is_file() and not list(tmp_path.glob('.*'))
+
+
+def test_labels_that_began_as_predictions_get_the_clean_images(mmclad, refused, desk, tmp_path):
+    originals = shutil.copytree(desk / 'night/images', tmp_path / 'originals')
+    found = tmp_path / 'found'
+    assert mmclad('predict', desk / 'run', originals, '--min-score', 0, '--out', found).status == 0
+    table, _ = read_labels(label_sets(found)[0], found, found)
+    assert [frame.path for frame in table.frames] == sorted(originals.iterdir())
+    assert 'drawn' in refused('select', desk / 'run', found, '--count', 1, '--out', tmp_path / 'picks')
+    originals.rename(tmp_path / 'moved')
+    assert 'boxes drawn on them' in refused('inspect', '--data', found, '--reviewed')
+    assert boxes_read(mmclad, found, '--reviewed', '--images', tmp_path / 'moved') == 40
