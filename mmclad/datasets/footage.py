@@ -10,7 +10,6 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from mmclad.datasets.formats.finder import files_under
@@ -18,7 +17,7 @@ from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import natural_order
 from mmclad.datasets.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, as_displayed, check_depth, read_header
 from mmclad.datasets.pictures import drawn_among
-from mmclad.datasets.video import Video, VideoFrame
+from mmclad.datasets.video import Video, VideoFrame, as_jpeg
 from mmclad.errors import InputError, listing
 from mmclad.files import read_bytes
 
@@ -32,7 +31,6 @@ _SIDE_FILES = frozenset(
         *('.md', '.html', '.log', '.srt', '.gpx', '.nmea'),
     )
 )
-_JPEG_QUALITY = 95
 _FRAME_NUMBER = re.compile(r'_\d{6,}$')
 
 
@@ -50,7 +48,7 @@ class Still:
         """The bytes of the image file, or the frame as a JPEG."""
         if self.pixels is None:
             return read_bytes(self.source)
-        return cv2.imencode('.jpg', self.pixels, (cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY))[1].tobytes()
+        return as_jpeg(self.pixels)
 
     def without_pixels(self) -> 'Still':
         """What is small enough to keep of each still. ``Footage.again`` brings the pixels back."""

@@ -88,6 +88,7 @@ class FrameTable:
     scored_boxes: int = 0  # how many boxes carry a detector's score
     warnings: Sequence[str] = ()  # what the reader left out or repaired
     doubts: Sequence[str] = ()  # signs that the boxes are misplaced, which stop a run unless a person has reviewed them
+    sources: Sequence[Path] = ()  # the label files and videos that were read, or that the warnings count
 
     @property
     def is_labelled(self) -> bool:

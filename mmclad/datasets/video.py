@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 import av
+import cv2
 import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
@@ -29,6 +30,7 @@ _ROUNDING_SECONDS = 0.001
 _HEADER_BYTES = 200
 # Cameras append their own data to a file, such as a picture.
 _TRAILER_BYTES = 2**15
+_JPEG_QUALITY = 95
 _PACKETS_SAMPLED = 100
 
 
@@ -56,6 +58,11 @@ class Progress:
         """Count frames that the video should have given at about this place."""
         self.lost += frames
         self.before_loss = min(self.before_loss, self.frames)
+
+
+def as_jpeg(pixels: np.ndarray) -> bytes:
+    """A frame as an image file. The same frame always gives the same bytes, by which runs know an image."""
+    return cv2.imencode('.jpg', pixels, (cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY))[1].tobytes()
 
 
 class Video:

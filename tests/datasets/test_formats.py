@@ -104,7 +104,8 @@ def test_a_missing_image_is_not_taken_from_another_clip(tmp_path):
     [
         ({'labels.csv': 'a.jpg,1,2,3,4', 'a.jpg': None}, 'convert them'),
         ({'a.json': dict(shapes=[], imagePath='a.jpg')}, 'convert them'),
-        ({'annotations.xml': '<annotations><image/></annotations>'}, 'not Pascal VOC'),
+        ({'annotations.xml': '<annotations><image/></annotations>'}, 'an <image> has no name'),
+        ({'a.xml': '<dataset><image/></dataset>'}, 'not Pascal VOC'),
         ({'a.xml': VOC[:90]}, 'not valid XML'),
         ({'a.xml': VOC.replace('>40<', '>wide<')}, 'needs a name, and a bndbox'),
         ({'a.xml': VOC, 'all.json': coco('a.jpg')}, 'several formats'),

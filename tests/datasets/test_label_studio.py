@@ -1,9 +1,12 @@
 import base64
+from itertools import groupby
 
+import numpy as np
 import pytest
 from label_files import BOX, frames_of, label_studio_with, put, region, task
 
 from mmclad.datasets.holdout import hold_out
+from mmclad.errors import InputError
 
 OTHER = region(x=50)
 IN_STORAGE = base64.urlsafe_b64encode(b's3://fleet/drive 1/a b.jpg').decode()
@@ -109,3 +112,74 @@ def test_the_prefix_of_an_upload_does_not_scatter_the_held_out_frames(tmp_path):
     names = [f'{9 - number}0a1b2c3-frame_{number}.jpg' for number in range(10)]
     put(tmp_path, {'export.json': [task(region(), image=name) for name in names], **dict.fromkeys(names)})
     assert [frame.path.name for frame in hold_out(frames_of(tmp_path), 0.2)[1]] == names[-2:]
+
+
+@pytest.mark.parametrize(
+    'address', ['https://files.example/frames/{}', 'https://files.example/get?id={}&token=x', 's3://fleet/{}', '{}']
+)
+def test_an_address_need_not_end_as_an_image_does(tmp_path, address):
+    tasks = [task(region(x=x), image=address.format(name)) for name, x in (('a1', 10), ('b2', 50))]
+    frames = frames_of(put(tmp_path, {'export.json': tasks, 'a1.jpg': None, 'b2.png': None}))
+    assert [(frame.path.name, frame.boxes[0, 0]) for frame in frames] == [('a1.jpg', 10), ('b2.png', 50)]
+
+
+def two_cameras(*results, keys=('front', 'rear')):
+    data = {key: f'/data/local-files/?d={folder}/0.jpg' for key, folder in zip(keys, ('front', 'rear'), strict=True)}
+    return [task(*results, data=data)]
+
+
+@pytest.mark.parametrize(
+    'content',
+    [
+        two_cameras(OTHER | dict(to_name='rear'), region() | dict(to_name='front')),
+        two_cameras(OTHER | dict(to_name='img-2'), region() | dict(to_name='img-1'), keys=('image1', 'image2')),
+        [
+            task(
+                OTHER | dict(item_index=1),
+                region() | dict(item_index=0),
+                data=dict(views=['front/0.jpg', 'rear/0.jpg']),
+            )
+        ],
+        [
+            two_cameras()[0]['data']
+            | dict(annotation_id=1, rear_boxes=[OTHER['value']], front_boxes=[region()['value']])
+        ],
+    ],
+)
+def test_each_image_of_a_task_has_its_own_boxes(tmp_path, content):
+    frames = frames_of(put(tmp_path, {'export.json': content, 'front/0.jpg': None, 'rear/0.jpg': None}))
+    assert [(frame.path.parent.name, frame.boxes[:, 0].tolist()) for frame in frames] == [
+        ('front', [10]),
+        ('rear', [50]),
+    ]
+
+
+def test_an_image_that_is_only_shown_is_not_background(tmp_path):
+    files = {'export.json': two_cameras(region() | dict(to_name='rear')), 'front/0.jpg': None, 'rear/0.jpg': None}
+    assert [frame.path.parent.name for frame in frames_of(put(tmp_path, files))] == ['rear']
+
+
+@pytest.mark.parametrize(
+    ('content', 'message'),
+    [
+        (two_cameras(region() | dict(to_name='left')), 'could be any image of its task: front, rear'),
+        ([task(region(), image=f'https://files.example/get?n={number}') for number in (1, 2)], 'do not tell'),
+        ([task(data=dict(video='/data/upload/1/drive.mp4'))], 'is a video'),
+        ([task(region(), image='data:image/png;base64,AAAA')], 'no address of an image'),
+    ],
+)
+def test_a_task_whose_image_is_unclear_is_refused(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        frames_of(put(tmp_path, {'export.json': content}))
+
+
+def test_a_brush_mask_gives_its_box_and_a_shape_without_a_class_is_ignored(tmp_path):
+    mask = np.zeros((50, 100, 4), np.uint8)
+    mask[20:30, 10:25] = mask[22, 39] = 255
+    runs = ''.join(f'111{len(list(run)) - 1:016b}{value:08b}' for value, run in groupby(mask.ravel().tolist()))
+    bits = f'{mask.size:032b}{7:05b}{2:04b}{3:04b}{7:04b}{15:04b}{runs}0000000'
+    rle = [int(bits[at : at + 8], 2) for at in range(0, len(bits) - 7, 8)]
+    brush = region() | dict(value=dict(format='rle', rle=rle, brushlabels=['car']))
+    (frame,) = frames_of(put(tmp_path, label_studio_with(brush, region(x=50, rectanglelabels=[]))))
+    assert frame.boxes[~frame.crowd].tolist() == [BOX]
+    assert frame.ignored_boxes.tolist() == [[50, 20, 30, 10]]

@@ -14,7 +14,7 @@ from mmclad.config.names import normalize_name, tidy_name
 from mmclad.datasets.attributes import scene_attributes
 from mmclad.datasets.formats.coco_boxes import Columns, read_columns
 from mmclad.datasets.formats.large_json import read_outline
-from mmclad.datasets.formats.records import Records, image_attributes, image_size
+from mmclad.datasets.formats.records import Records, id_key, image_attributes, image_size
 from mmclad.datasets.frames import Frame, FrameTable, ImageId
 from mmclad.datasets.images import read_header
 from mmclad.errors import InputError
@@ -44,6 +44,7 @@ def coco_table(content: Any, path: Path, locate: Locate) -> FrameTable:
         if _is_from_label_studio(content):
             sizes = list(map(_displayed_size, paths, sizes))
         attributes = list(map(image_attributes, images.records))
+        _name_videos(attributes, content)
         columns = decoded()
     del annotations, decoded  # this frees the file's text, before the frames take their share of memory
     if (np.diff(columns.owners) < 0).any():
@@ -69,6 +70,22 @@ def coco_table(content: Any, path: Path, locate: Locate) -> FrameTable:
     ]
     classes = list(map(tidy_name, categories.column('name')))
     return FrameTable(classes, categories.column('id'), frames, int(is_scored.sum()))
+
+
+def _name_videos(attributes: Sequence[dict[str, Any]], content: dict[str, Any]) -> None:
+    """Give each image the name of its video, which the file has in its ``info`` or in a list of ``videos``."""
+    info = content.get('info')
+    if isinstance(info, dict) and isinstance(video := info.get('video'), str):
+        for fields in attributes:
+            fields.setdefault('video', video)
+            if 'file_name' not in fields:
+                fields.setdefault('frame_id', fields['id'])
+    elif isinstance(videos := content.get('videos'), list):
+        records = [record for record in videos if isinstance(record, dict)]
+        names = {id_key(record.get('id')): record.get('file_name') or record.get('name') for record in records}
+        for fields in attributes:
+            if name := names.get(id_key(fields.get('video_id'))):
+                fields.setdefault('sequence', str(name))
 
 
 def _is_from_label_studio(content: dict[str, Any]) -> bool:

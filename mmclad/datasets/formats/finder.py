@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
@@ -14,7 +15,7 @@ from mmclad.errors import InputError, listing
 from mmclad.files import portable_path, portable_text
 
 MAX_FILES = 5_000_000
-_SPLIT_WORDS: dict[str, SplitName] = dict(
+SPLIT_WORDS: dict[str, SplitName] = dict(
     train='train',
     training='train',
     trainval='train',
@@ -29,7 +30,7 @@ _SPLIT_WORDS: dict[str, SplitName] = dict(
 def split_named(text: str) -> SplitName | None:
     """The split that the last such word of a path or key stands for."""
     words = reversed(re.findall('[a-z]+', text.lower()))
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+    return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), None)
 
 
 def files_under(root: Path) -> Iterator[Path]:
@@ -137,6 +138,7 @@ class ImageFinder:
         merits = [
             (
                 len(os.path.commonpath([path.absolute(), self._labels.absolute()])),
+                self._labels.stem.endswith(f'_{path.parent.name}'),  # CVAT's instances_night.json and images/night
                 self._split_of(path.parent) == split,
                 path.name == name.name,
             )
@@ -153,7 +155,19 @@ class ImageFinder:
 
 def path_parts(path: Path) -> tuple[str, ...]:
     """The parts of a path without letter case or the image's suffix, which exports change."""
-    parts = unicodedata.normalize('NFC', '/'.join(path.parts).casefold()).split('/')
+    parts = unicodedata.normalize('NFC', _decoded('/'.join(path.parts)).casefold()).split('/')
     if path.suffix.lower() in IMAGE_SUFFIXES:
         parts[-1] = parts[-1].rpartition('.')[0]
     return tuple(parts)
+
+
+def _decoded(name: str) -> str:
+    """A file name as it was typed. Python escapes the bytes that the locale lacks, such as those of Latin-1."""
+    if name.isascii():
+        return name
+    with suppress(UnicodeEncodeError):
+        written = name.encode(errors='surrogateescape')
+        with suppress(UnicodeDecodeError):
+            return written.decode()
+        return written.decode('latin-1')
+    return name

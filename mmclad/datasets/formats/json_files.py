@@ -1,5 +1,6 @@
 """Tells which format a JSON file has, and which files together make one set of labels."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -8,8 +9,8 @@ from typing import Any, Literal
 
 from mmclad.datasets.formats import bdd
 from mmclad.datasets.formats.coco import coco_table, refuse_results
-from mmclad.datasets.formats.finder import ImageFinder
-from mmclad.datasets.formats.label_set import LabelSet, Reading, by_split, split_of
+from mmclad.datasets.formats.finder import ImageFinder, split_named
+from mmclad.datasets.formats.label_set import LabelSet, Reading, by_split, splits_named
 from mmclad.datasets.formats.label_studio import is_label_studio, label_studio_table
 from mmclad.datasets.formats.large_json import read_outline
 from mmclad.errors import InputError
@@ -17,14 +18,20 @@ from mmclad.files import read_json, without_collection
 
 ADVICE = (
     'mmclad reads COCO, BDD100K and Label Studio JSON, YOLO (with data.yaml, a .names file or classes.txt), Pascal VOC '
-    'XML and KITTI. Export your labels as one of these, or convert them with a tool such as Datumaro or FiftyOne.'
+    "and CVAT XML, KITTI, and MOT's gt.txt. Export your labels as one of these, or convert them with a tool such as "
+    'Datumaro or FiftyOne.'
 )
 _LABEL_MARKS = (
     *(b'"images"', b'"annotations"'),
     *(b'"box2d"', b'"poly2d"', b'"labels"'),
     *(b'"completions"', b'"original_width"', b'"rectanglelabels"', b'"annotation_id"'),
 )
+_FOREIGN_MARKS = (b'"shapes"', b'"bbox"', b'"regions"', b'"objects"', b'"boxes"')
 _BYTES_SAMPLED = 2**16
+
+
+class UnknownFormat(InputError):
+    """A file that looked like labels is something else."""
 
 
 def json_sets(folder: Path, files: Sequence[Path]) -> list[LabelSet]:
@@ -34,15 +41,22 @@ def json_sets(folder: Path, files: Sequence[Path]) -> list[LabelSet]:
     folders = {file.parent for file, kind in kinds.items() if kind == 'piece'}
     pieces = [file for file, kind in kinds.items() if kind == 'piece' or (kind == 'empty' and file.parent in folders)]
     wholes = [file for file, kind in kinds.items() if kind == 'whole']
-    if len(pieces) == 1 or all(split_of(Path(file.name), Path()) for file in pieces):  # as train.json and val.json
+    if len(pieces) == 1 or all(split_named(file.name) for file in pieces):  # as train.json and val.json
         wholes, pieces = wholes + pieces, []
+    names = {file: os.path.relpath(file, folder) for file in wholes}
+    splits = splits_named(names.values())
     return [
-        *(LabelSet(file, split_of(file, folder), partial(read_jsons, [file])) for file in wholes),
+        *(LabelSet(file, splits[name], partial(read_jsons, [file])) for file, name in names.items()),
         *(
             LabelSet(group[0].parent, split, partial(read_jsons, group))
             for split, group in by_split(pieces, folder).items()
         ),
     ]
+
+
+def may_hold_labels(file: Path) -> bool:
+    """Whether a JSON file seems to have boxes or shapes, in any format."""
+    return _kind(file) in ('whole', 'piece') or any(mark in _start(file) for mark in _FOREIGN_MARKS)
 
 
 def explain_unusable(files: Sequence[Path]) -> None:
@@ -67,7 +81,7 @@ def read_jsons(files: Sequence[Path], finder: ImageFinder) -> Reading:
     if len(files) > 1:
         raise _mixed_formats(file)
     if not isinstance(content, dict) or 'images' not in content:
-        raise InputError(f'{file} is not COCO, BDD100K or Label Studio JSON. {ADVICE}')
+        raise UnknownFormat(f'{file} is not COCO, BDD100K or Label Studio JSON. {ADVICE}')
     return coco_table(content, file, finder), files
 
 

@@ -62,7 +62,7 @@ def read_kitti(files: Sequence[Path], finder: ImageFinder) -> FrameTable:
             id=number,
             path=image,
             size=None,
-            attributes={} if frame is None else dict(sequence=file.stem),
+            attributes={} if frame is None else dict(sequence=file.stem, frame=frame),
             boxes=np.array([row.box for row in rows], np.float64).reshape(-1, 4),
             labels=np.array([labels.setdefault(row.name, len(labels)) for row in rows], np.int64),
             crowd=np.zeros(len(rows), bool),

@@ -3,8 +3,9 @@
 import base64
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -13,23 +14,27 @@ import numpy as np
 
 from mmclad.config.schema import normalize_name
 from mmclad.datasets.formats.finder import ImageFinder, images_under
-from mmclad.datasets.formats.label_studio_regions import Region, image_choices, regions_of
+from mmclad.datasets.formats.label_studio_regions import Region, image_choices, is_region, regions_of
 from mmclad.datasets.formats.records import Records, id_key, image_attributes, is_set
 from mmclad.datasets.frames import FIRST_NAME, Frame, FrameTable
-from mmclad.datasets.images import IMAGE_SUFFIXES, Header, read_header, turned
+from mmclad.datasets.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Header, read_header, turned
 from mmclad.datasets.sizes import is_same_shape
-from mmclad.errors import InputError
+from mmclad.errors import InputError, listing
 from mmclad.files import portable_path
 
 _UPLOAD_PREFIX = re.compile(r'^[0-9a-f]{8}-')
 _WARNINGS = dict(
     unlabelled='Left out {} tasks that nobody has annotated, or whose annotations were all cancelled.',
     several='{} tasks have several annotations. Each gives the one marked as ground truth, or else the newest.',
-    skipped='Left out {} regions that have no class, or are not a rectangle, polygon or ellipse.',
+    skipped='Left out {} regions that have no area, such as keypoints.',
     resized='{} images are not of the size at which they were labelled. Their boxes are scaled to fit.',
 )
 # A rectangle that ends past this many percent of its image was not drawn in Label Studio.
 _LARGEST_PERCENTAGE = 105
+_NAME_PARAMETERS = ('id', 'name', 'file', 'key', 'path', 'image')
+
+# One of a task's images: its key in the data, and its place if that has a list.
+_View = tuple[str, int | None]
 
 
 def is_label_studio(content: Any) -> bool:
@@ -52,8 +57,13 @@ def _tasks(content: Any, path: Path) -> Iterable[dict[str, Any]]:
         elif isinstance(record.get('data'), dict):
             yield record
         else:
-            lists = [value for value in record.values() if isinstance(value, list)]
-            results = [dict(value, value=value) for values in lists for value in values if isinstance(value, dict)]
+            lists = {key: values for key, values in record.items() if isinstance(values, list)}
+            results = [
+                dict(value, value=value, from_name=key)
+                for key, values in lists.items()
+                for value in values
+                if isinstance(value, dict)
+            ]
             annotations = [record | dict(result=results)] if results or record.get('annotation_id') else []
             yield dict(data=record, annotations=annotations)
 
@@ -63,11 +73,11 @@ def label_studio_table(contents: Iterable[tuple[Path, Any]], finder: ImageFinder
     tasks: dict[str, tuple[Path, dict[str, Any]]] = {}
     annotations: dict[str, list[dict[str, Any]]] = defaultdict(list)
     predictions: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for path, content in contents:
-        for task in _tasks(content, path):
-            tasks.setdefault(name := _image_name(task, path), (path, task))
-            annotations[name] += filter(_is_submitted, _with_results(task.get('annotations', task.get('completions'))))
-            predictions[name] += _with_results(task.get('predictions'))
+    listed = [(path, task) for path, content in contents for task in _tasks(content, path)]
+    for path, name, task in _one_image_each(listed):
+        tasks.setdefault(name, (path, task))
+        annotations[name] += task['annotations']
+        predictions[name] += task['predictions']
     is_predicted = not any(annotations.values())
     chosen = {name: found for name, found in (predictions if is_predicted else annotations).items() if found}
     counts = Counter(unlabelled=len(tasks) - len(chosen), several=sum(len(found) > 1 for found in chosen.values()))
@@ -141,25 +151,116 @@ def _check_percentages(regions: Sequence[Region], path: Path) -> None:
         )
 
 
-def _image_name(task: dict[str, Any], path: Path) -> str:
-    """The path within the address of a task's image, which is never fetched."""
+def _one_image_each(tasks: Sequence[tuple[Path, dict[str, Any]]]) -> Iterator[tuple[Path, str, dict[str, Any]]]:
+    """A task for each image, with its name and only its own results. A task may show several, as of two cameras."""
+    found = [(path, task, _image_names(task, path), _answers(task)) for path, task in tasks]
+    # An image on which nothing is ever drawn is only shown beside the others.
+    drawn_on = {
+        _view_of(result, names, path)
+        for path, _, names, answers in found
+        for answer in chain(*answers.values())
+        for result in filter(is_region, answer['result'])
+    }
+    addresses: dict[str, Any] = {}
+    for path, task, names, answers in found:
+        labelled = [view for view in names if any(key == view[0] for key, _ in drawn_on)]
+        for view in labelled or list(names)[:1]:
+            name = names[view]
+            address = task['data'][view[0]]
+            if not _is_image(name) and addresses.setdefault(name, address) != address:
+                raise InputError(
+                    f'{path}: the addresses {addresses[name]} and {address} do not tell their images apart by name. '
+                    'Export the project as COCO with images.'
+                )
+            own = {
+                kind: [answer | dict(result=_results_on(view, answer, names, path)) for answer in listed]
+                for kind, listed in answers.items()
+            }
+            yield path, name, task | own
+
+
+def _answers(task: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    annotations = _with_results(task.get('annotations', task.get('completions')))
+    return dict(
+        annotations=list(filter(_is_submitted, annotations)), predictions=_with_results(task.get('predictions'))
+    )
+
+
+def _results_on(view: _View, answer: dict[str, Any], names: Mapping[_View, str], path: Path) -> list[Any]:
+    return [result for result in answer['result'] if not is_region(result) or _view_of(result, names, path) == view]
+
+
+def _view_of(result: dict[str, Any], names: Mapping[_View, str], path: Path) -> _View:
+    """The image that a region is on. It names a tag of the config, which is mostly called as the data's key."""
+    if len(names) == 1:
+        return next(iter(names))
+    tag = _letters(result.get('to_name') or result.get('from_name') or 'image')
+    views = [view for view in names if view[1] in (None, result.get('item_index') or 0)]
+    same = [view for view in views if _letters(view[0]) == tag]
+    alike = [view for view in views if _letters(view[0]) in tag or tag in _letters(view[0])]
+    if len(fitting := same or alike or views) == 1:
+        return fitting[0]
+    if not result.get('to_name') and ('image', None) in fitting:  # JSON-MIN keeps only the name of the control
+        return 'image', None
+    raise InputError(
+        f'{path}: a region is on "{result.get("to_name") or result.get("from_name")}", which could be any image of its '
+        f'task: {listing(dict.fromkeys(key for key, _ in names))}. Give each Image tag the name of its key, '
+        'and export as JSON.'
+    )
+
+
+def _letters(name: Any) -> str:
+    return re.sub(r'[\W_]', '', normalize_name(name)).replace('image', 'img')
+
+
+def _image_names(task: dict[str, Any], path: Path) -> dict[_View, str]:
+    """The path within the address of each of a task's images, which are never fetched."""
     data = task['data'] if isinstance(task.get('data'), dict) else {}
+    names: dict[_View, str] = {}
+    addresses = set()
     for key in sorted(data, key=lambda key: normalize_name(key) != 'image'):
-        with suppress(ValueError):
-            name = _path_in(data[key].strip()) if isinstance(data[key], str) else ''
-            if portable_path(name).suffix.lower() in IMAGE_SUFFIXES:
-                return name
-    raise InputError(f'{path}: the data of task {id_key(task.get("id", "without id"))} names no image file.')
+        for index, value in enumerate(data[key]) if isinstance(data[key], list) else [(None, data[key])]:
+            with suppress(ValueError):
+                if isinstance(value, str) and value.strip() and not value.startswith('data:'):
+                    names[key, index] = _path_in(value.strip())
+                    addresses.update([(key, index)] if _is_address(value.strip()) else [])
+    subject = f'{path}: task {id_key(task.get("id", "without id"))}'
+    if images := {view: name for view, name in names.items() if _is_image(name)}:
+        return images
+    if any(portable_path(name).suffix.lower() in VIDEO_SUFFIXES for name in names.values()):
+        raise InputError(
+            f'{subject} is a video. Label Studio counts its frames at a rate that the export does not give, so its '
+            'tracks are not read. Label frames from mmclad select, or the video in CVAT.'
+        )
+    # An address need not end as a file does.
+    called_so = {view: name for view, name in names.items() if 'img' in _letters(view[0])}
+    linked = {view: name for view, name in names.items() if view in addresses}
+    if images := {view: name for view, name in called_so.items() if view in linked} or linked or called_so:
+        return images
+    raise InputError(f'{subject} has no address of an image in its data. Export the project as COCO with images.')
+
+
+def _is_image(name: str) -> bool:
+    return portable_path(name).suffix.lower() in IMAGE_SUFFIXES
+
+
+def _is_address(text: str) -> bool:
+    return '://' in text or text.startswith(('/data/', '/tasks/', '/storage-data/'))
 
 
 def _path_in(address: str) -> str:
-    if '://' not in address and not address.startswith(('/data/', '/tasks/', '/storage-data/')):
+    if not _is_address(address):
         return address
     parts = urlsplit(address)
     query = parse_qs(parts.query.replace('+', '%2B'))
     if 'fileuri' in query:  # a cloud storage's address, passed through the server
         return _path_in(base64.urlsafe_b64decode(query['fileuri'][0]).decode())
-    return (query.get('d') or query.get('filepath') or [unquote(parts.path)])[0]
+    if named := query.get('d') or query.get('filepath'):
+        return named[0]
+    name = unquote(parts.path)
+    # A server may take the image as a parameter.
+    given = [values[0] for key, values in query.items() if _is_image(values[0]) or key.lower() in _NAME_PARAMETERS]
+    return given[0] if given and not _is_image(name) else name
 
 
 def _images(names: Sequence[str], finder: ImageFinder) -> list[Path]:

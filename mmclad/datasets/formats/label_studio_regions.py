@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from mmclad.config.schema import as_list, normalize_name
 from mmclad.datasets.formats.records import finite_array
-from mmclad.datasets.formats.shapes import Box, cos_sin, polygon_box
+from mmclad.datasets.formats.shapes import Box, brush_box, cos_sin, ellipse_box, polygon_box
+from mmclad.datasets.frames import DONT_CARE
 
 Size = tuple[int, int]
 
@@ -39,14 +40,22 @@ def regions_of(results: Sequence[Any], measured: Size | None) -> tuple[list[Regi
         else:
             shapes.append(by_id.setdefault(str(result.get('id')), {}) if earlier is None and result.get('id') else {})
             shapes[-1].update(value)
-    regions, skipped = [], 0
+    regions = []
+    skipped = 0
     for shape in filter(lambda shape: any(key in shape for key in _SHAPE_KEYS), shapes):
         names = [name for key, value in shape.items() if key.lower().endswith('labels') for name in as_list(value)]
-        if names and (found := _box(shape, size or (1, 1))):
-            regions += [Region(name, *found) for name in dict.fromkeys(map(normalize_name, names))]
+        if found := _box(shape, size or (1, 1)):
+            # A shape without a class marks some object, which must not be taught as background.
+            regions += [Region(name, *found) for name in dict.fromkeys(map(normalize_name, names or [DONT_CARE]))]
         else:
             skipped += 1
     return regions, size, skipped
+
+
+def is_region(result: Any) -> bool:
+    """Whether a result marks a place in an image."""
+    value = result.get('value') if isinstance(result, dict) else None
+    return isinstance(value, dict) and any(key in value for key in _SHAPE_KEYS)
 
 
 def image_choices(results: Sequence[Any]) -> dict[str, Any]:
@@ -68,6 +77,9 @@ def _stated_size(result: dict[str, Any]) -> Size | None:
 def _box(shape: dict[str, Any], size: Size) -> tuple[Box, float] | None:
     """A shape's box and reach. It is turned in pixels, since a percentage is longer along one axis than the other."""
     across, down = size[0] / 100, size[1] / 100
+    if 'rle' in shape:
+        box = brush_box(shape['rle'], size[0])
+        return box and (box, max((box[0] + box[2]) / across, (box[1] + box[3]) / down))
     if 'points' in shape:
         x, y, width, height = polygon_box(shape['points'])
         return (x * across, y * down, width * across, height * down), max(x + width, y + height)
@@ -85,8 +97,7 @@ def _box(shape: dict[str, Any], size: Size) -> tuple[Box, float] | None:
     reach = max(x + width, y + height) if cos == 1 and not is_ellipse else max(written)
     x, y, width, height = x * across, y * down, width * across, height * down
     if is_ellipse:  # x and y are its centre
-        half_across, half_down = math.hypot(width * cos, height * sin), math.hypot(width * sin, height * cos)
-        return (x - half_across, y - half_down, 2 * half_across, 2 * half_down), reach
+        return ellipse_box(x, y, width, height, shape.get('rotation') or 0), reach
     # A rectangle turns clockwise about its top left corner. These are the steps along its two sides.
     top_x, top_y, side_x, side_y = width * cos, width * sin, -height * sin, height * cos
     left, top = x + min(top_x, 0) + min(side_x, 0), y + min(top_y, 0) + min(side_y, 0)

@@ -1,5 +1,6 @@
 """The upright box around a shape. A malformed shape raises a ValueError, to which the reader adds its place."""
 
+import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 Box = tuple[float, float, float, float]  # x, y, width, height
+_MOST_VALUES = 2**30
 
 
 def corner_box(x1: float, y1: float, x2: float, y2: float) -> Box:
@@ -42,6 +44,44 @@ def turned_box(box: Sequence[float], degrees: Any) -> Box:
     (x, y, width, height), (cos, sin) = box, map(abs, cos_sin(degrees))
     across, down = width * cos + height * sin, width * sin + height * cos
     return x + (width - across) / 2, y + (height - down) / 2, across, down
+
+
+def ellipse_box(x: float, y: float, across: float, down: float, degrees: Any) -> Box:
+    """The box around an ellipse, given by its centre and radii, that is turned about its centre."""
+    cos, sin = cos_sin(degrees)
+    half_width = math.hypot(across * cos, down * sin)
+    half_height = math.hypot(across * sin, down * cos)
+    return x - half_width, y - half_height, 2 * half_width, 2 * half_height
+
+
+def brush_box(rle: Any, width: int) -> Box | None:
+    """The box around a brush mask of Label Studio, or None if nothing is painted.
+
+    Its bits are a header, and then runs of one value or of several. The values are the RGBA of each pixel in turn.
+    """
+    try:
+        bits = io.StringIO(''.join(f'{byte:08b}' for byte in bytes(list(rle))))
+
+        def take(count: int) -> int:
+            return int(bits.read(count), 2)
+
+        if (length := take(32)) % (4 * width) or length > _MOST_VALUES:
+            return None
+        values = np.zeros(length, bool)
+        value_bits = take(5) + 1
+        run_bits = [take(4) + 1 for _ in range(4)]
+        start = 0
+        while start < length:
+            is_repeated = take(1)
+            run = take(run_bits[take(2)]) + 1
+            values[start : start + run] = [take(value_bits) > 0 for _ in range(1 if is_repeated else run)]
+            start += run
+    except (TypeError, ValueError):
+        return None
+    rows, columns = np.nonzero(values[3::4].reshape(-1, width))
+    if not len(rows):
+        return None
+    return polygon_box([(columns.min(), rows.min()), (columns.max() + 1, rows.max() + 1)])
 
 
 def mask_box(rle: Mapping[str, Any]) -> Box:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from mmclad.config.schema import SplitName, tidy_name
 from mmclad.datasets.formats.finder import split_named
+from mmclad.datasets.images import IMAGE_SUFFIXES
 from mmclad.errors import InputError
 from mmclad.files import read_text
 
@@ -17,6 +18,7 @@ Parsed = TypeVar('Parsed')
 _CLASS_LISTS = ('classes.txt', 'labels.txt')
 _NOTES = re.compile(r'(readme|licen[cs]e)\.', re.IGNORECASE)
 _NUMBERED = re.compile(r'(\d+)\s*[\s:,=]\s*(\S.*)')
+_ROW = re.compile(r'\d+(\s+[-\d.e]+){4}')
 _FILES_SAMPLED, _BYTES_SAMPLED = 5, 2**14
 
 
@@ -63,7 +65,13 @@ def read_class_list(path: Path) -> list[str]:
 def split_lists(files: Iterable[Path]) -> dict[SplitName | None, Path]:
     """Text files such as train.txt. Where there is trainval.txt too, train.txt wins."""
     lists = [file for file in files if file.suffix.lower() == '.txt' and file.stem.isalpha() and split_named(file.stem)]
+    lists = [file for file in lists if not _ROW.match(_first_line(file))]  # an image may be called test.jpg
     return {split_named(file.stem): file for file in sorted(lists, key=lambda file: -len(file.stem))}
+
+
+def is_image_list(path: Path) -> bool:
+    """Whether a text file starts with the path of an image."""
+    return path.suffix.lower() == '.txt' and Path(_first_line(path)).suffix.lower() in IMAGE_SUFFIXES
 
 
 def may_hold_rows(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Reads Pascal VOC XML, a file for each image."""
 
 import math
+import re
 from collections.abc import Sequence
 from itertools import repeat
 from pathlib import Path
@@ -19,6 +20,8 @@ from mmclad.files import read_bytes
 
 _CORNERS = ('xmin', 'ymin', 'xmax', 'ymax')
 _TURNED = ('cx', 'cy', 'w', 'h', 'angle')  # roLabelImg's robndbox, in radians
+_FIRST_TAG = re.compile(rb'<(?:\w+:)?(\w+)')
+_BYTES_SAMPLED = 1024
 
 
 def read_voc(files: Sequence[Path], finder: ImageFinder) -> FrameTable:
@@ -59,16 +62,34 @@ def read_voc(files: Sequence[Path], finder: ImageFinder) -> FrameTable:
     return FrameTable(list(labels), range(1, len(labels) + 1), frames, scored)
 
 
-def _parse(path: Path) -> Element:
+def parse_xml(path: Path) -> Element:
+    """The root of an XML file."""
     try:
-        root = ElementTree.fromstring(read_bytes(path).lstrip(b' \t\r\n'))
+        return ElementTree.fromstring(read_bytes(path).lstrip(b' \t\r\n'))
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise InputError(f'{path} is not valid XML: {error}. Copy or export it again.') from error
+
+
+def root_tag(path: Path) -> str:
+    """The first tag of an XML file, which tells its format without parsing it."""
+    try:
+        with path.open('rb') as file:
+            start = file.read(_BYTES_SAMPLED).replace(b'\0', b'')  # also UTF-16
+    except OSError:
+        return ''
+    match = _FIRST_TAG.search(start)
+    return match[1].decode().lower() if match else ''
+
+
+def _parse(path: Path) -> Element:
+    root = parse_xml(path)
     if root.tag != 'annotation':  # it may have a namespace, or capitals
         for element in root.iter():
             element.tag = element.tag.rpartition('}')[2].lower()
     if root.tag != 'annotation':
-        raise InputError(f'{path} is not Pascal VOC: it starts with <{root.tag}>. Export it as Pascal VOC or COCO.')
+        raise InputError(
+            f'{path} is not Pascal VOC or CVAT XML: it starts with <{root.tag}>. Export it as Pascal VOC or COCO.'
+        )
     return root
 
 

@@ -11,15 +11,25 @@ from typing import Any
 import yaml
 
 from mmclad.config.schema import as_list, normalize_name, tidy_name
-from mmclad.datasets.formats.finder import ImageFinder, files_under, images_under, split_named
+from mmclad.datasets.formats.finder import SPLIT_WORDS, ImageFinder, files_under, images_under, split_named
 from mmclad.datasets.formats.label_set import LabelSet, Reading, by_split
-from mmclad.datasets.formats.text_files import files_of_rows, is_class_list, lines_of, read_class_list, split_lists
+from mmclad.datasets.formats.text_files import (
+    files_of_rows,
+    is_class_list,
+    is_image_list,
+    lines_of,
+    read_class_list,
+    split_lists,
+)
 from mmclad.datasets.formats.yolo import RowFormat, read_yolo
 from mmclad.datasets.formats.yolo_files import LabelFiles, image_beside, labels_folder, parse_numbers
+from mmclad.datasets.images import IMAGE_SUFFIXES
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path, read_text
 
 _DECLARED_CLASSES = re.compile(r'^\s*classes\s*=\s*(\d+)', re.MULTILINE)
+# Text that is pasted from a web page has these, and YAML takes them for letters.
+_ODD_SPACE = re.compile('[\u00a0\u2000-\u200a\u202f\u205f\u3000]')
 
 
 def ultralytics_sets(path: Path) -> list[LabelSet]:
@@ -28,24 +38,28 @@ def ultralytics_sets(path: Path) -> list[LabelSet]:
     if 'names' not in content:
         return []
     row_format = RowFormat(_yaml_names(content, path), _keypoint_values(content, path))
-    entries = {split: value for key, value in content.items() if key.isalpha() and (split := split_named(key))}
+    keys = sorted((key for key in content if key.isalpha()), key=lambda key: key != 'trainval')  # train wins over it
+    entries = {split: content[key] for key in keys if (split := split_named(key))}
     splits = {
         split: list(map(str, as_list(value))) for split, value in entries.items() if value not in ('', 'null', '~')
     }
-    if not splits:  # it is only a list of classes
+    # CVAT gives each further subset a key, and a list of the same name.
+    subsets = [value for key, value in content.items() if key not in SPLIT_WORDS and str(value).lower() == f'{key}.txt']
+    if not splits and not subsets:  # it is only a list of classes
         files = list(files_under(path.parent))
         return _sets_in_folder(path, files, row_format, path.parent) if _images_of_label_files(path.parent) else []
     read = partial(_read, path.parent, row_format)
+    images = partial(_yaml_images, path, str(content.get('path', '')))
     # Tools fill in val with the training folder, since Ultralytics demands the key.
+    named = {split: places for split, places in splits.items() if split == 'train' or places != splits.get('train')}
     return [
-        LabelSet(path, split, partial(read, partial(_yaml_images, path, str(content.get('path', '')), places)))
-        for split, places in splits.items()
-        if split == 'train' or places != splits.get('train')
+        *(LabelSet(path, split, partial(read, partial(images, places))) for split, places in named.items()),
+        *(LabelSet(path.parent / name, None, partial(read, partial(images, [name]))) for name in subsets),
     ]
 
 
-def darknet_sets(folder: Path, files: Sequence[Path]) -> list[LabelSet]:
-    """The splits of a folder that has a list of classes."""
+def darknet_sets(folder: Path, files: Sequence[Path], only: Path | None = None) -> list[LabelSet]:
+    """The splits of a folder that has a list of classes, or ``only`` that of one list of images."""
     if not (class_lists := list(filter(is_class_list, files))):
         return []
     names = read_class_list(class_lists[0])
@@ -54,14 +68,22 @@ def darknet_sets(folder: Path, files: Sequence[Path]) -> list[LabelSet]:
     if (settings := class_lists[0].with_suffix('.data')).is_file():
         for declared in _DECLARED_CLASSES.findall(read_text(settings)):
             _check_count(declared, names, f'{settings} has classes = {declared}, but {class_lists[0].name}')
+    if only:
+        return [
+            LabelSet(only, split_named(only.stem), partial(_read, folder, RowFormat(names), partial(_listed, only)))
+        ]
     return _sets_in_folder(class_lists[0], files, RowFormat(names), folder)
 
 
 def _sets_in_folder(class_list: Path, files: Sequence[Path], row_format: RowFormat, folder: Path) -> list[LabelSet]:
     read = partial(_read, folder, row_format)
     if lists := split_lists(files):
-        return [LabelSet(file, split, partial(read, partial(_listed, file))) for split, file in lists.items()]
-    if not (groups := by_split(images_under(folder), folder)):
+        # CVAT gives each further subset a list, and a folder of the same name.
+        folders = {part for parent in {file.parent for file in files} for part in parent.parts}
+        subsets = [file for file in files if f'obj_{file.stem}_data' in folders and is_image_list(file)]
+        splits = {file: None for file in subsets} | {file: split for split, file in lists.items()}
+        return [LabelSet(file, split, partial(read, partial(_listed, file))) for file, split in splits.items()]
+    if not (groups := by_split((file for file in files if file.suffix.lower() in IMAGE_SUFFIXES), folder)):
         return [LabelSet(class_list, None, partial(read, partial(_images_elsewhere, folder)))]
     return [
         LabelSet(images[0].parent, split, partial(read, partial(_same, images))) for split, images in groups.items()
@@ -82,7 +104,7 @@ def _read(
     warnings = []
     if strays := files.without_image(labels):
         warnings.append(f'Left out {len(strays)} label files that have no image: {listing(strays, 3)}.')
-    return replace(read_yolo(paths, labels, row_format), warnings=warnings), list(filter(None, labels))
+    return replace(read_yolo(paths, labels, row_format), warnings=warnings, sources=strays), list(filter(None, labels))
 
 
 def _is_reordered(listed: Sequence[str], names: Sequence[str]) -> bool:
@@ -109,11 +131,12 @@ def _images_of_label_files(folder: Path) -> list[Path]:
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
+    text = _ODD_SPACE.sub(' ', read_text(path))
     try:
-        content = yaml.load(read_text(path), yaml.BaseLoader)  # text alone, or the class "no" would be False
+        content = yaml.load(text, yaml.BaseLoader)  # text alone, or the class "no" would be False
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f'{path} is not valid YAML: {" ".join(str(error).split())}') from error
-    return {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
+    return {normalize_name(key): value for key, value in content.items()} if isinstance(content, dict) else {}
 
 
 def _yaml_names(content: dict[str, Any], path: Path) -> list[str]:
@@ -178,4 +201,4 @@ def _in_any_case(folder: Path, place: Path) -> Path | None:
 
 
 def _alike(first: str, second: str) -> bool:
-    return first.casefold() == second.casefold() or {first.lower(), second.lower()} == {'val', 'valid'}
+    return normalize_name(first) == normalize_name(second) or {first.lower(), second.lower()} == {'val', 'valid'}
