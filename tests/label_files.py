@@ -3,6 +3,7 @@
 import json
 import zlib
 
+import numpy as np
 from PIL import Image
 
 from mmclad.config.schema import ScenarioSpec
@@ -26,8 +27,9 @@ def frames_of(path, split='train', classes=('car', 'person'), **keys):
 def put(root, files):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        if content is None or isinstance(content, tuple):  # an image, in a colour that no other has
-            Image.new('RGB', content or (100, 50), zlib.crc32(name.encode()) % 2**24).save(root / name)
+        if content is None or isinstance(content, tuple):  # an image, with a pattern that no other has
+            pattern = np.random.default_rng(zlib.crc32(name.encode())).integers(255, size=(5, 10, 3), dtype=np.uint8)
+            Image.fromarray(pattern).resize(content or (100, 50)).save(root / name)
         else:
             (root / name).write_bytes((content if isinstance(content, str) else json.dumps(content)).encode())
     return root

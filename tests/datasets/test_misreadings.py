@@ -306,10 +306,10 @@ def test_images_of_a_split_that_was_not_read_are_not_spare(mmclad, tmp_path):
     assert warnings_of(mmclad, tmp_path, files | {f'images/{name}.jpg': None for name in ('tr', 'va', 'te')}) == ''
 
 
-def test_inspect_counts_the_copies_that_an_update_would_leave_out(mmclad, tmp_path):
+def test_inspect_tells_of_a_held_out_copy(mmclad, tmp_path):
     images = put(tmp_path, five_cars('coco')) / 'images'
     (images / 'f0.jpg').write_bytes((images / 'f4.jpg').read_bytes())
-    assert 'leave out 1 train images that are held out' in warnings_of(mmclad, tmp_path, {})
+    assert 'near-duplicate' in warnings_of(mmclad, tmp_path, {})
 
 
 def test_each_header_is_read_once(mmclad, tmp_path, monkeypatch):
