@@ -1,6 +1,5 @@
 """``mmclad export``."""
 
-import logging
 import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections import Counter
@@ -10,14 +9,11 @@ from typing import Any
 
 from mmclad.cli.flags import add_list
 from mmclad.cli.threshold_flag import add_threshold_flag
+from mmclad.deploy.shipping import Shipment
 from mmclad.errors import InputError, printable
-from mmclad.evaluation.operating_points import BEST_F1, ThresholdRule
-from mmclad.files import portable_path, write_json, writing_to
+from mmclad.files import portable_path
 from mmclad.runs.folder import RunFolder
 
-logger = logging.getLogger(__name__)
-
-THRESHOLDS_FORMAT = 1
 _SIDES = range(16, 8193)
 
 
@@ -33,7 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         default='pytorch',
         help='files for MMDetection or transformers (the default), or one checked graph from pixels to boxes',
     )
-    add_threshold_flag(parser)
+    add_threshold_flag(parser, "the thresholds' rule: f1, precision=0.9 or recall=0.8 (default: the gate's)")
+    parser.add_argument('--force', action='store_true', help='ship an update that failed its gate or was never judged')
     parser.add_argument(
         '--frame-size', type=_size, metavar='WxH', help="onnx: the camera's size (default: that of the check images)"
     )
@@ -45,50 +42,32 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_list(parser, '--max-drop', '[CLASS[@SLICE]=]POINTS', 'int8: how far a domain (default: 2) or a class may fall')
 
 
-def run(folder: str, out: str, file_format: str, thresholds: str | None, **onnx_flags: Any) -> None:
+def run(folder: str, out: str, file_format: str, thresholds: str | None, force: bool, **onnx_flags: Any) -> None:
     """Write a run's model as files that need no mmclad."""
-    rule = str(ThresholdRule.parse(BEST_F1 if thresholds is None else thresholds))
     if onnx_flags['max_drop'] and onnx_flags['int8'] is None:
         raise InputError('--max-drop limits what int8 may lose, so it needs --int8.')
-    if file_format == 'onnx':
-        paths = _export_onnx(RunFolder(folder), out, rule, **onnx_flags)
-    elif given := [name for name, value in onnx_flags.items() if value or (name == 'int8' and value is not None)]:
+    given = [name for name, value in onnx_flags.items() if value or (name == 'int8' and value is not None)]
+    if given and file_format != 'onnx':
         raise InputError(f'--{given[0].replace("_", "-")} needs --format onnx.')
-    else:
-        paths = _export_pytorch(RunFolder(folder), out, rule)
+    shipment = Shipment(RunFolder(folder), out, thresholds, force)
+    from mmclad.deploy.export import export  # only now, so that a refusal shows before torch has loaded
+
+    paths = _export_onnx(shipment, **onnx_flags) if file_format == 'onnx' else export(shipment)
     *first, last = map(str, paths)
+    print(shipment.clearance.summary)
     print(f'Wrote {", ".join(first)} and {last}')
 
 
-def _export_pytorch(folder: RunFolder, out: str, rule: str) -> list[Path]:
-    from mmclad.deploy.export import export
-    from mmclad.deploy.thresholds import class_thresholds
-
-    path = portable_path(out) / 'thresholds.json'
-    if path.exists() and not any(path.parent.glob('config.*')):  # `export` refuses a whole earlier export
-        raise InputError(f'{path.parent} already has {path.name}. Delete that, or choose another --out.')
-    paths = export(folder, out)
-    try:
-        content = dict(format=THRESHOLDS_FORMAT, thresholds=class_thresholds(folder, rule), threshold_rule=rule)
-    except InputError as error:  # the model's files need no held-out images, and are of use by themselves
-        logger.warning('There is no %s. %s', path.name, error)
-        return paths
-    with writing_to(path.parent, '--out'):
-        write_json(path, content, indent=1)
-    return [*paths, path]
-
-
-def _export_onnx(folder: RunFolder, out: str, rule: str, check_data: list[str], **flags: Any) -> list[Path]:
+def _export_onnx(shipment: Shipment, check_data: list[str], **flags: Any) -> list[Path]:
     if not (find_spec('onnx') and find_spec('onnxruntime')):
         raise InputError("--format onnx needs onnx and onnxruntime. In a clone of mmclad, run: pip install '.[onnx]'")
     from mmclad.deploy.onnx.export import OnnxOptions, export_onnx
     from mmclad.deploy.update import named_check_data
     from mmclad.report.verdicts import verdict_text
 
-    supplied = {
-        name: str(portable_path(path).absolute()) for name, path in named_check_data(check_data, folder).items()
-    }
-    exported = export_onnx(folder, out, OnnxOptions(rule, check_data=supplied, **flags))
+    named = named_check_data(check_data, shipment.folder)
+    supplied = {name: str(portable_path(path).absolute()) for name, path in named.items()}
+    exported = export_onnx(shipment, OnnxOptions(check_data=supplied, **flags))
     print('\n'.join(map(printable, _check_lines(exported.description))))
     if exported.int8_verdict:
         calibrated_on = exported.description['int8']['calibrated_on']
@@ -101,10 +80,7 @@ def _check_lines(description: dict[str, Any]) -> list[str]:
     check, counts = description['check'], Counter[str]()
     for images in check['images']:
         counts[images['source']] += images['count']
-    percent = check['percent_within_a_pixel']
-    boxes = (
-        f'{percent:.1f}% of {check["confident_boxes"]} confident boxes are within a pixel' if percent else 'no boxes'
-    )
+    boxes = f'{check["percent_within_a_pixel"]:.1f}% of {check["confident_boxes"]} confident boxes are within a pixel'
     times = ', '.join(f'{milliseconds} ms in {runtime}' for runtime, milliseconds in check['milliseconds'].items())
     return [
         'The graph takes {width} x {height} pixels, for frames of {frames[width]} x {frames[height]}.'.format(

@@ -13,37 +13,30 @@ from torch import nn
 
 from mmclad.config.experiment import Experiment
 from mmclad.config.plain_config import PlainConfig
-from mmclad.deploy.detectors import detection_experiment, outside
 from mmclad.deploy.hub_export import HUB_FILES, hub_files
+from mmclad.deploy.shipping import EXPORT, THRESHOLDS, Shipment
 from mmclad.engine.process import mmdetection_process
 from mmclad.errors import InputError, listing
-from mmclad.files import atomic_writer, writing_to
-from mmclad.gate.clearance import clear
 from mmclad.models.building import ModelBuilder
 from mmclad.models.weights.files import cpu_state
 from mmclad.models.weights.pretrained import without_pretrained
-from mmclad.runs.folder import RunFolder
 
+THRESHOLDS_FORMAT = 1
+EXPORT_FORMAT = 1
 _REGISTRIES = (mmdet.registry.MODELS, mmdet.registry.TASK_UTILS, mmdet.registry.TRANSFORMS)
 
 
-def export(folder: RunFolder, out: str) -> list[Path]:
-    """Write the model's files into ``out``, and return their paths."""
-    experiment, place = detection_experiment(folder), outside(folder, out, '--out')
-    clear(folder, force=False)
+def export(shipment: Shipment) -> list[Path]:
+    """Write the model's files, its thresholds and its description, and return their paths."""
+    experiment = shipment.experiment
     is_hub = experiment.config.model.type == 'HubDetector'
-    paths = [place / name for name in (HUB_FILES if is_hub else ('config.py', 'model.pth'))]
-    if taken := [path.name for path in paths if path.exists()]:
-        raise InputError(f'{place} already has {listing(taken)}. Delete that, or choose another --out.')
+    shipment.claim(HUB_FILES if is_hub else ('config.py', 'model.pth'))
     with mmdetection_process(experiment.config, torch.device('cpu')):
-        contents = (hub_files if is_hub else _stock_files)(
-            ModelBuilder.of(experiment).trained(folder.model), experiment
-        )
-    with writing_to(place, '--out'):
-        for path in reversed(paths):  # the config last, so that it is never there without its weights
-            with atomic_writer(path) as file:
-                file.write(contents[path.name])
-    return paths
+        detector = ModelBuilder.of(experiment).trained(shipment.folder.model)
+        contents = (hub_files if is_hub else _stock_files)(detector, experiment)
+    thresholds = dict(format=THRESHOLDS_FORMAT, **shipment.thresholds)
+    description = dict(format=EXPORT_FORMAT, **shipment.description)
+    return shipment.write({**contents, THRESHOLDS: thresholds, EXPORT: description})
 
 
 def _stock_files(detector: nn.Module, experiment: Experiment) -> dict[str, bytes]:

@@ -105,14 +105,10 @@ class Predictor:
         return own(inputs) if own else scene_features(self._detector.backbone, inputs)
 
 
-def fallback_threshold(thresholds: Mapping[str, float | None]) -> float:
-    """For a class without a threshold. Such a class is rare or weak, so it gets the highest that any class needs."""
-    return max([_LEAST_FALLBACK, *(score for score in thresholds.values() if score is not None)])
-
-
 def with_fallback(thresholds: Mapping[str, float | None], fallback: float | None = None) -> dict[str, float]:
-    """A threshold for every class."""
-    fallback = fallback_threshold(thresholds) if fallback is None else fallback
+    """A threshold for every class. One without is rare or weak, so by default it gets the highest of the others."""
+    if fallback is None:
+        fallback = max([_LEAST_FALLBACK, *(score for score in thresholds.values() if score is not None)])
     return {name: fallback if score is None else score for name, score in thresholds.items()}
 
 

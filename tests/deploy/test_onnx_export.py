@@ -20,6 +20,8 @@ from mmclad.demo.scenes import write_scenes
 onnx = pytest.importorskip('onnx')
 pytest.importorskip('onnxruntime')
 
+from onnx_rules import assert_portable  # noqa: E402
+
 from mmclad.deploy.onnx import graph  # noqa: E402
 
 # Frames of 160 x 96 become 150 x 90, which the preprocessor pads.
@@ -65,7 +67,11 @@ def without_images(desk, tmp_path):
 
 def test_the_files_keep_the_contract(desk):
     model, stored = desk.model, onnx.load(desk.root / 'shipped/model.onnx')
-    assert sorted(path.name for path in (desk.root / 'shipped').iterdir()) == ['model.json', 'model.onnx']
+    assert sorted(path.name for path in (desk.root / 'shipped').iterdir()) == [
+        'mmclad-export.manifest',
+        'model.json',
+        'model.onnx',
+    ]
     assert (model['format'], model['width'], model['height'], model['precision']) == (1, 150, 90, 'float32')
     assert list(model['thresholds']) == model['classes'] == read(desk.run / 'results.json')['classes']
     assert any(model['thresholds'].values())
@@ -87,11 +93,12 @@ def test_the_check_gives_the_runs_scores_and_both_latencies(desk):
 
 
 def test_the_lineage_and_the_verdict_are_named(desk):
-    assert desk.model['lineage'] == [
+    assert [{key: entry[key] for key in ('id', 'name', 'domains')} for entry in desk.model['lineage']] == [
         dict(id=read(desk.root / name / 'run.json')['id'], name=name, domains=domains)
         for name, domains in dict(night=['city', 'night'], day=['city']).items()
     ]
-    assert desk.model['gate']['verdict'] == read(desk.run / 'gate.json')['verdict']
+    assert desk.model['gate']['verdict'] == read(desk.run / 'gate.json')['verdict'] == desk.model['verdict']
+    assert desk.model['forced'] is False and 'Lineage: night' in desk.out
 
 
 def test_the_lines_in_the_docs_find_what_predict_finds(desk, mmclad, monkeypatch):
@@ -101,7 +108,8 @@ def test_the_lines_in_the_docs_find_what_predict_finds(desk, mmclad, monkeypatch
     expected = [
         (name, box['bbox'])
         for box in read('predicted/predictions.json')['annotations']
-        if box['score'] >= (thresholds[name := classes[box['category_id'] - 1]] or 0.3) - 1e-4
+        if box['score']
+        >= (thresholds[name := classes[box['category_id'] - 1]] or desk.model['fallback_threshold']) - 1e-4
     ]
     printed, lines = [], re.search(r'```python\n(.*?)```', (REPOSITORY / 'docs/shipping.md').read_text(), re.DOTALL)[1]
     exec(lines, dict(print=lambda *values: printed.append(values)))
@@ -155,21 +163,25 @@ def test_a_graph_that_differs_fails_and_leaves_no_file(desk, mmclad, monkeypatch
 
 
 def test_a_run_without_images_is_checked_on_generated_ones(without_images, mmclad, tmp_path):
-    edit(without_images / 'run.json', lambda record: record.update(parent='gone'))
     pad = dict(type='Pad', size=(170, 150), pad_val=dict(img=20))
     edit(without_images / 'config.json', lambda stored: stored['config']['test_pipeline'].insert(2, pad))
     done = mmclad(*export(without_images, tmp_path / 'out', '--frame-size', '200X160'))
     assert 'Checked on 16 generated scenes: 100.0%' in done.out, done
     model = read(tmp_path / 'out/model.json')
     assert (model['width'], model['height']) == (150, 120)
-    assert model['lineage'][1:] == [dict(id='gone', name=None, domains=None)]
+    edit(
+        without_images / 'config.json', lambda stored: stored['config']['model']['test_cfg']['rcnn'].update(score_thr=1)
+    )
+    done = mmclad(*export(without_images, tmp_path / 'blind'))
+    assert (done.status, 'graph cannot be checked' in done.err, (tmp_path / 'blind').exists()) == (2, True, False)
 
 
 def test_a_run_without_images_is_checked_on_supplied_ones(desk, without_images, mmclad, refused, tmp_path):
     command = export(without_images, tmp_path / 'out')
     labelled = ['--check-data', f'Night={desk.root / "held-out"}']
     assert 'needs labelled images' in refused(*command, '--int8')
-    assert 'no replay memory' in refused(*command, *labelled, '--int8')
+    assert 'has none of city' in refused(*command, *labelled, '--int8')
+    assert 'no replay memory' in refused(*command, *labelled, f'city={desk.root / "held-out"}', '--int8')
     done = mmclad(*command, *labelled, '--check-images', desk.root / 'frame.jpg')
     assert 'Checked on 41 supplied images: 100.0%' in done.out, done
     assert 'mAP50 on night' in done.out
@@ -184,6 +196,7 @@ def test_int8_is_calibrated_on_the_memory_and_judged_on_each_domain(desk, mmclad
     assert model['int8']['calibrated_on'] == dict(source='memory', count=len(list(desk.run.glob('memory/images/*'))))
     assert (model['precision'], model['int8']['gate']['passed']) == ('int8', True)
     assert [entry.domain for entry in stored.opset_import] == ['']
+    assert_portable(stored)
     assert stored.ByteSize() < 0.5 * (desk.root / 'shipped/model.onnx').stat().st_size
 
 
@@ -202,9 +215,46 @@ def test_the_default_format_has_the_same_thresholds(desk, mmclad, tmp_path):
     assert read(tmp_path / 'sure/thresholds.json')['thresholds'] != desk.model['thresholds']
 
 
+@pytest.mark.parametrize('file_format', ['pytorch', 'onnx'])
+@pytest.mark.parametrize('verdict', ['failed', 'not judged'])
+def test_a_run_that_has_not_passed_is_shipped_only_by_force(desk, mmclad, tmp_path, file_format, verdict):
+    run = shutil.copytree(desk.run, tmp_path / 'run')
+    if verdict == 'failed':
+        edit(run / 'gate.json', lambda content: content['lines'][0].update(failed=True))
+    else:
+        (run / 'gate.json').unlink()
+    command = ['export', run, '--format', file_format, '--out', tmp_path / 'out']
+    done = mmclad(*command)
+    assert (done.status, '--force' in done.err, (tmp_path / 'out').exists()) == (3, True, False)
+    if (file_format, verdict) != ('onnx', 'not judged'):  # one trace is enough
+        done = mmclad(*command, '--force')
+        stored = read(tmp_path / 'out' / dict(pytorch='export.json', onnx='model.json')[file_format])
+        assert (done.status, stored['verdict'], stored['forced']) == (0, verdict, True)
+        assert stored['thresholds'] == desk.model['thresholds']
+        assert verdict in done.out and '--force' in done.out
+
+
+def test_a_folder_holds_the_files_of_one_run_and_keeps_the_users(desk, mmclad, refused, tmp_path):
+    out = shutil.copytree(desk.root / 'shipped', tmp_path / 'out')
+    assert mmclad('export', desk.run, '--out', out).status == 0
+    assert (out / 'model.onnx').exists() and (out / 'model.pth').exists()
+    assert mmclad('export', desk.root / 'day', '--out', out).status == 0
+    assert not list(out.glob('model.[oj]*'))
+    assert [entry['name'] for entry in read(out / 'export.json')['lineage']] == ['day']
+    edit(out / 'thresholds.json', lambda content: content['thresholds'].update(Car=0.123))
+    for command in (['export', desk.run, '--out', out], export(desk.run, out)):
+        assert 'already has thresholds.json' in refused(*command)
+    assert read(out / 'thresholds.json')['thresholds']['Car'] == 0.123
+
+
+def test_onnxruntime_writes_no_device_id(tmp_path):
+    code = 'import os; os.environ.pop("ORT_DISABLE_TELEMETRY", 0); import mmclad.deploy.onnx, onnxruntime'
+    python(code, HOME=tmp_path, XDG_CACHE_HOME=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def test_mistakes_are_refused(desk, without_images, refused, monkeypatch, tmp_path):
     out = tmp_path / 'out'
-    assert 'already has model.onnx, model.json' in refused(*export(desk.run, desk.root / 'shipped'))
     assert 'Cannot write to' in refused(*export(desk.run, desk.root / 'frame.jpg' / 'out'))
     assert 'within the run' in refused(*export(desk.run, desk.run / 'out'))
     assert '--int8 needs --format onnx' in refused('export', desk.run, '--out', out, '--int8')

@@ -1,11 +1,9 @@
 """Exports a run as ``model.onnx`` and ``model.json``, from end to end. Nothing is written unless the checks pass."""
 
 import copy
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import onnx
@@ -13,9 +11,7 @@ import onnxruntime
 import torch
 
 from mmclad.config.experiment import Experiment
-from mmclad.deploy.detectors import detection_experiment, outside
 from mmclad.deploy.onnx.agreement import Agreement
-from mmclad.deploy.onnx.description import describe, verdict_summary
 from mmclad.deploy.onnx.geometry import Geometry, Size
 from mmclad.deploy.onnx.graph import trace
 from mmclad.deploy.onnx.images import ImageSet, images_to_calibrate, images_to_check, usual_frame_size
@@ -23,25 +19,23 @@ from mmclad.deploy.onnx.int8 import judge_int8, quantised
 from mmclad.deploy.onnx.running import run_graph, run_model
 from mmclad.deploy.onnx.support import check_supported
 from mmclad.deploy.onnx.tracing import OPSET
-from mmclad.deploy.thresholds import class_thresholds
+from mmclad.deploy.shipping import ONNX_DESCRIPTION, ONNX_GRAPH, Shipment, verdict_summary
 from mmclad.engine.process import mmdetection_process
 from mmclad.errors import InputError, listing
-from mmclad.files import atomic_writer, write_json, writing_to
-from mmclad.gate.clearance import GateFailed, clear
+from mmclad.files.scratch import Scratch
+from mmclad.gate.clearance import GateFailed
 from mmclad.gate.limits import Limits, check_measurable, parse_limits
 from mmclad.gate.verdict import Verdict
 from mmclad.models.building import ModelBuilder
 from mmclad.report.verdicts import verdict_text
-from mmclad.runs.folder import RunFolder
 
-logger = logging.getLogger(__name__)
+MODEL_FORMAT = 1
 
 
 @dataclass(frozen=True)
 class OnnxOptions:
     """The flags of ``export --format onnx``."""
 
-    threshold_rule: str
     frame_size: Size | None = None
     check_data: Mapping[str, str] = field(default_factory=dict)
     check_images: Sequence[str] = ()
@@ -58,28 +52,20 @@ class Exported:
     int8_verdict: Verdict | None
 
 
-def export_onnx(folder: RunFolder, out: str, options: OnnxOptions) -> Exported:
-    """Trace a run's model, check the graph against it, quantise it if asked, and write it into ``out``."""
-    experiment, place = _in_float32(detection_experiment(folder)), outside(folder, out, '--out')
-    paths = [place / 'model.onnx', place / 'model.json']
-    _check_free(place, paths)
-    clear(folder, force=False)
-    with mmdetection_process(experiment.config, torch.device('cpu')), TemporaryDirectory() as scratch:
-        graph, description, verdict = _checked_graph(folder, experiment, options, Path(scratch))
-    with writing_to(place, '--out'):
-        try:
-            with atomic_writer(paths[0]) as file:
-                file.write(graph.SerializeToString())
-            write_json(paths[1], description, indent=1)
-        except BaseException:
-            paths[0].unlink(missing_ok=True)
-            raise
+def export_onnx(shipment: Shipment, options: OnnxOptions) -> Exported:
+    """Trace a run's model, check the graph against it, quantise it if asked, and write it."""
+    experiment = _in_float32(shipment.experiment)
+    shipment.claim([ONNX_GRAPH])
+    with mmdetection_process(experiment.config, torch.device('cpu')), Scratch() as scratch:
+        graph, description, verdict = _checked_graph(shipment, experiment, options, scratch)
+    paths = shipment.write({ONNX_GRAPH: graph.SerializeToString(), ONNX_DESCRIPTION: description})
     return Exported(paths, description, verdict)
 
 
 def _checked_graph(
-    folder: RunFolder, experiment: Experiment, options: OnnxOptions, scratch: Path
+    shipment: Shipment, experiment: Experiment, options: OnnxOptions, scratch: Path
 ) -> tuple[onnx.ModelProto, dict[str, Any], Verdict | None]:
+    folder = shipment.folder
     builder, settings = ModelBuilder.of(experiment), experiment.settings
     detector = builder.trained(folder.model)
     check_supported(detector)
@@ -87,16 +73,19 @@ def _checked_graph(
     geometry = Geometry.of(experiment, options.frame_size or usual_frame_size(folder, sets), scratch)
     sets = [images.at_size(geometry.frame_size, scratch) for images in sets]
     if options.int8 is not None:
-        limits = _int8_limits(options.max_drop, sets, settings.scenario.classes)
+        limits = _int8_limits(options.max_drop, sets, folder.read_results())
         calibration = images_to_calibrate(folder, options.int8, scratch)
 
     graph = trace(detector, geometry)
-    description = describe(folder, geometry, class_thresholds(folder, options.threshold_rule), options.threshold_rule)
+    description = dict(format=MODEL_FORMAT, **shipment.description, **_describe(geometry))
     in_graph, in_torch = run_graph(graph, geometry, sets), run_model(builder.trained(folder.model), experiment, sets)
     agreement = Agreement.of(sets, in_torch.detections, in_graph.detections, geometry.scale, settings)
     agreement.enforce()
     if not agreement.boxes:
-        logger.warning('The model finds nothing on these images, so no box was compared. Give --check-images.')
+        raise InputError(
+            f'The model finds nothing on the {sets[0].source}, so the graph cannot be checked, and nothing was '
+            'written. Give images on which it finds something, with --check-images.'
+        )
     milliseconds = dict(torch=round(in_torch.milliseconds, 1), onnxruntime=round(in_graph.milliseconds, 1))
     description |= dict(opset=OPSET, precision='float32', int8=None)
     description['check'] = dict(
@@ -129,20 +118,21 @@ def _in_float32(experiment: Experiment) -> Experiment:
     return replace(experiment, config=config)
 
 
-def _check_free(place: Path, paths: Sequence[Path]) -> None:
-    if taken := [path.name for path in paths if path.exists()]:
-        raise InputError(f'{place} already has {listing(taken)}. Delete that, or choose another --out.')
-    # The checks can take minutes, so a place that cannot be written to is refused before them.
-    with writing_to(place, '--out'), TemporaryDirectory(dir=next(path for path in paths[0].parents if path.exists())):
-        pass
+def _describe(geometry: Geometry) -> dict[str, Any]:
+    """How to feed the graph."""
+    frames: dict[str, Any] = dict(zip(('width', 'height'), geometry.frame_size, strict=True))
+    frames |= dict(interpolation=geometry.interpolation, library=geometry.library)
+    return dict(width=geometry.size[0], height=geometry.size[1], frames=frames)
 
 
-def _int8_limits(max_drop: Sequence[str], sets: Sequence[ImageSet], classes: Sequence[str]) -> Limits:
-    limits, labelled = (
-        parse_limits(max_drop, classes),
-        {images.domain: images.frames for images in sets if images.domain},
-    )
-    if not labelled:
-        raise InputError('The gate needs labelled images to judge int8, and the run has none. Give --check-data.')
-    check_measurable(limits, labelled, classes)
+def _int8_limits(max_drop: Sequence[str], sets: Sequence[ImageSet], results: Mapping[str, Any]) -> Limits:
+    limits = parse_limits(max_drop, results['classes'])
+    judged = {images.domain: images.frames for images in sets if images.domain}
+    if unjudged := [name for name in results['columns'] if name not in judged]:
+        raise InputError(
+            f'int8 can lose a domain, so the gate needs labelled images of each, and the run has none of '
+            f'{listing(unjudged)}. Give --check-data {unjudged[0]}=PATH.'
+        )
+    labelled = {name: frames for name, frames in judged.items() if any(len(frame.boxes) for frame in frames)}
+    check_measurable(limits, labelled, results['classes'])
     return limits

@@ -61,7 +61,7 @@ def images_to_check(
         if check.images
     ]
     if sets and (unchecked := [name for name in domains if name not in {images.domain for images in sets}]):
-        logger.warning('The run has no check images of %s. Supply them with --check-data.', listing(unchecked))
+        logger.info('The run has no check images of %s, so the graph is checked on the others.', listing(unchecked))
     if footage:
         sets.append(ImageSet('supplied images', None, _supplied(footage, scratch)))
     if not sets:
@@ -94,7 +94,7 @@ def images_to_calibrate(folder: RunFolder, footage: Sequence[str], scratch: Path
             f'{folder.path} has no replay memory to calibrate int8 on. Name images of all its domains: --int8 IMAGES.'
         )
     if missing := [name for name in results['columns'] if normalize_name(name) not in map(normalize_name, memory)]:
-        logger.warning('The memory has no image of %s to calibrate int8 on.', listing(missing))
+        logger.info('The memory has no image of %s to calibrate int8 on. The gate judges it too.', listing(missing))
     records = [record for records in memory.values() for record in records]
     store.check(records)
     return [store.frame(record).path for record in records]

@@ -43,7 +43,9 @@ def quantised(graph: onnx.ModelProto, geometry: Geometry, images: Sequence[Path]
             _Calibration(images, geometry, bar),
             nodes_to_quantize=_layers_to_quantise(onnx.load(folded).graph),
             per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
+            # TensorRT takes only int8 with a zero point of 0, and so no bias in int32 either.
+            extra_options=dict(ActivationSymmetric=True, WeightSymmetric=True, QuantizeBias=False),
+            activation_type=quantization.QuantType.QInt8,
             weight_type=quantization.QuantType.QInt8,
         )
     return _standard_only(onnx.load(target))
