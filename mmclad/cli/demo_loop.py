@@ -7,7 +7,8 @@ from pathlib import Path
 from mmclad.cli import run_command
 from mmclad.demo.drive import NIGHT_LABELS, label_picks, write_drive
 from mmclad.demo.scenes import write_scenes
-from mmclad.files import read_json, writing_to
+from mmclad.files import read_json
+from mmclad.files.outputs import Output
 from mmclad.gate.clearance import GateFailed
 
 _FRAMES, _PICKS = 200, 20
@@ -18,17 +19,18 @@ def show_loop(folder: Path) -> None:
     day, night, held_out = folder / 'day', folder / 'night', folder / 'night-val' / NIGHT_LABELS
     video, picks, labels = folder / 'drive.avi', folder / 'to-label', folder / 'labelled.json'
     if not held_out.is_file():
-        with writing_to(folder, '--work-dir'):
-            write_scenes(folder / 'day-scenes', train=(400, 0, 0, 0))
-            write_drive(video, folder / 'drive-scenes', _FRAMES)
-            write_scenes(folder / 'night-val', train=(0, 0, 60, 0), test=0, seed=2)
+        with Output(folder, 'mmclad-demo', flag='--work-dir').writing() as staged:
+            write_scenes(staged / 'day-scenes', train=(400, 0, 0, 0))
+            write_drive(staged / video.name, staged / 'drive-scenes', _FRAMES)
+            write_scenes(staged / 'night-val', train=(0, 0, 60, 0), test=0, seed=2)
 
     only_day = '--cfg-options', 'scenario.order=[city]'
     _show('train', 'demo/best', '--data-root', folder / 'day-scenes', *only_day, '--work-dir', day, '--resume')
     if not (picks / 'annotations.json').is_file():
         _show('select', day, video, '--count', _PICKS, '--out', picks)
     print(f"\nYou would now label those frames. Here the generator's boxes stand in, as {labels}.")
-    label_picks(read_json(picks / 'annotations.json')['images'], folder / 'drive-scenes', labels)
+    with Output(folder, labels.name, flag='--work-dir').writing() as staged:
+        label_picks(read_json(picks / 'annotations.json')['images'], folder / 'drive-scenes', staged / labels.name)
     data = '--unlabelled', video, '--data', labels, '--images', folder, '--val-data', held_out
     with suppress(GateFailed):  # its verdict is printed, and is part of the show
         _show('update', day, *data, '--name', 'night', '--work-dir', night, '--resume')
