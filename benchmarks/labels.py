@@ -16,7 +16,7 @@ _WIDTH, _HEIGHT = 1280, 720
 _CLASSES = ['car', 'person', 'truck', 'bus']
 _LINKS_PER_FILE = 10_000
 # Every image has these 20 boxes, which makes writing quick and reading no quicker.
-_BOXES = np.random.default_rng(0).uniform(8, 300, (20, 4)).round(6).tolist()
+_BOXES = np.random.default_rng(0).uniform(8, (980, 420, 300, 300), (20, 4)).round(6).tolist()
 _OBJECTS = [(index % len(_CLASSES), box) for index, box in enumerate(_BOXES)]
 
 

@@ -23,6 +23,7 @@ _ROUNDING = 0.01
 _TELLING_BOXES = 8
 # Fewer misplaced boxes than this are slips of the hand, whatever their share.
 _FEWEST_MISPLACED = 5
+_BOXES_SAMPLED = 5000
 
 
 class _Mismatch(NamedTuple):
@@ -194,8 +195,8 @@ def _misplaced(frames: Sequence[Frame]) -> list[str]:
     if (reach := max(right, bottom)) > 0.85:
         return []
     # As above, the boxes at the left edge say how many the empty right edge should have.
-    at_left = np.unique(boxes[(boxes[:, 0] + boxes[:, 2] / 2) / sizes[:, 0] < 1 - right], axis=0)
-    if len(at_left) < (10 if reach <= 0.5 else 30):
+    at_left = boxes[(boxes[:, 0] + boxes[:, 2] / 2) / sizes[:, 0] < 1 - right]
+    if len(np.unique(at_left[:: len(at_left) // _BOXES_SAMPLED + 1], axis=0)) < (10 if reach <= 0.5 else 20):
         return []
     return [
         f'All its {len(boxes)} boxes lie in the top left of their image, within {right:.0%} of the width and '
