@@ -88,9 +88,9 @@ class Stream(Scenario):
     def _prepared(self, frames: Sequence[Frame], table: FrameTable) -> list[Frame]:
         """Boxes are not clipped, since that would move their crops."""
         labels = self._labels(table)
-        displayed = self._findings.measure(frames)
+        self._findings.note_unreadable(frames)
         self.warn_of_findings()
-        return [relabel(frame, labels, len(self.classes)) for frame in displayed]
+        return [relabel(frame, labels, len(self.classes)) for frame in frames]
 
     def _table(self, ann_file: str, img_dir: str | None, split: SplitName) -> FrameTable:
         table = super()._table(ann_file, img_dir, split)

@@ -23,12 +23,11 @@ class Findings:
     unreadable: dict[Path, None] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
-    def measure(self, frames: Sequence[Frame]) -> list[Frame]:
-        """The frames, of which those are noted whose image is there and could not be measured."""
+    def note_unreadable(self, frames: Sequence[Frame]) -> None:
+        """Note the frames whose image is there and could not be measured."""
         for frame in frames:
             if not (frame.is_measured and frame.size) and frame.path.is_file():
                 self.unreadable[frame.path] = None
-        return list(frames)
 
     def warn(self) -> None:
         """Log one warning for each kind of finding."""

@@ -18,7 +18,7 @@ from mmclad.datasets.formats.pre_labels import without_unreviewed
 from mmclad.datasets.frames import DONT_CARE, LEFT_OUT, Frame, FrameTable, ImageId
 from mmclad.datasets.holdout import hold_out, shared_tracks
 from mmclad.datasets.repairs import repaired
-from mmclad.datasets.spare_images import spare_images
+from mmclad.datasets.unused_files import unused_files
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path, without_collection
 
@@ -89,7 +89,7 @@ class Scenario:
                 f'scenario.classes has {listing(unlisted)}, which no annotation file lists. They list: '
                 f'{listing(names, 100)}. Correct the name, or map one to it in scenario.class_map.'
             )
-        self._note_spare_images()
+        self.note_unused_files()
         for task in () if self.spec.hold_out else self.tasks:
             train, val = self.split(task, 'train'), self.split(task, 'val')
             if train and val and (tracks := set().union(*shared_tracks(val.frames, train.frames))):
@@ -133,14 +133,21 @@ class Scenario:
         self._findings.warn()
         self._findings = Findings()
 
-    def _note_spare_images(self) -> None:
+    def note_unused_files(self) -> None:
+        """Note what lies under the paths that were read so far, and is not used. Call it once all splits are cut."""
         read = {(ann_file, split) for ann_file, _, split in self._tables}
-        found = {(ann_file, labels.split) for ann_file, sets in self._label_sets.items() for labels in sets}
-        if spare := spare_images(self._tables.values(), {split for _, split in found - read}):
-            self._findings.remarks.append(
-                f'{len(spare)} images lie among the labelled ones, but the labels do not name them, so they are not '
-                f'used: {listing(spare, 3)}.'
-            )
+        unread = [
+            labels for name, sets in self._label_sets.items() for labels in sets if (name, labels.split) not in read
+        ]
+        given = [
+            (self.root / portable_path(ann_file), self.root / portable_path(img_dir) if img_dir else None)
+            for ann_file, img_dir, _ in self._tables
+        ]
+        unlabelled = [task.unlabelled for task in self.tasks if task.unlabelled]
+        footage = [
+            self.root / portable_path(path) for spec in unlabelled for path in (*spec.footage, spec.tags) if path
+        ]
+        self._findings.remarks += unused_files(self._tables.values(), given, unread, footage)
 
     def _source(self, task: TaskSpec, name: SplitName) -> SplitSpec | None:
         """The scenario's settings for a split, overridden by the task's."""
@@ -208,7 +215,8 @@ class Scenario:
                 self._findings.unknown_classes[name] += boxes
         if table.is_labelled and not self.spec.keep_empty:
             self._findings.empty_frames += sum(not len(frame.boxes) for frame in frames)
-        return repaired(self._findings.measure(frames), labels, len(self.classes), self._findings.repairs)
+        self._findings.note_unreadable(frames)
+        return repaired(frames, labels, len(self.classes), self._findings.repairs)
 
     def _table(self, ann_file: str, img_dir: str | None, split: SplitName) -> FrameTable:
         path = self.root / portable_path(ann_file)

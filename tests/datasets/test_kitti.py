@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from label_files import BOX, frames_of, kitti_row, kitti_with, put
 
@@ -25,7 +27,7 @@ def test_the_download_gives_the_left_camera_and_ignores_dont_care(tmp_path, capl
     assert [frame.path for frame in frames] == sorted((tmp_path / 'training' / 'image_2').iterdir())
     assert frames[0].boxes.tolist() == [BOX, [50, 5, 20, 10], [50, 5, 20, 10]]
     assert (frames[0].labels.tolist(), frames[0].crowd.tolist()) == ([0, 0, 1], [False, True, True])
-    assert caplog.text == ''
+    assert re.findall(r'(\d+) (?:images|files)', caplog.text) == {'': ['6'], 'training': ['3']}.get(place, [])
 
 
 def test_a_missing_image_is_not_taken_from_another_camera_or_split(tmp_path):

@@ -301,11 +301,6 @@ def test_what_lies_beside_a_coco_file_does_not_hide_it(tmp_path, others):
     assert [frame.boxes.tolist() for frame in frames] == [[BOX]] * 5
 
 
-def test_images_of_a_split_that_was_not_read_are_not_spare(mmclad, tmp_path):
-    files = {f'{split}.json': coco(f'{split[:2]}.jpg') for split in ('train', 'val', 'test')}
-    assert warnings_of(mmclad, tmp_path, files | {f'images/{name}.jpg': None for name in ('tr', 'va', 'te')}) == ''
-
-
 def test_inspect_tells_of_a_held_out_copy(mmclad, tmp_path):
     images = put(tmp_path, five_cars('coco')) / 'images'
     (images / 'f0.jpg').write_bytes((images / 'f4.jpg').read_bytes())

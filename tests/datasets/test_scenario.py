@@ -115,7 +115,7 @@ def test_a_filter_value_that_no_image_has_is_a_warning(tmp_path, caplog):
         (dict(tasks=[dict(name='day', where=dict(perod='day'))]), 'Did you mean "period"'),
         (dict(classes=['car', 'tram']), 'tram, which no annotation file lists. They list: car, kite, person'),
         (dict(train=dict(ann_file='other.json')), r'other\.json does not exist'),
-        (dict(train_fraction=0.5), '"night", train.*no image is left'),
+        (dict(train_fraction=0.5), '"night", train.*cannot be divided'),
         (
             dict(test=dict(ann_file='train.json', img_dir='a/..')),
             r'one\.jpg is in both the train split of "day" and the test',

@@ -1,11 +1,13 @@
 """Which of a folder's labels make which split. Each image is used, whatever its subset or clip is called."""
 
 import os
+import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
-from label_files import BOX, VOC, coco, frames_of, put
+from label_files import BOX, FORMATS, VOC, coco, five_cars, frames_of, put
 
 ROW = '0 .25 .5 .3 .2'
 
@@ -101,6 +103,36 @@ def test_trainval_is_used_and_can_be_named(tmp_path, lists, train, val):
     put(tmp_path, {f'JPEGImages/{name}.jpg': None for name in 'abcd'})
     assert (names_in(tmp_path), names_in(tmp_path, 'val')) == (list(train), list(val))
     assert names_in(tmp_path / 'ImageSets' / 'Main' / 'trainval.txt') == list('abc')
+
+
+def counts_in(text):
+    return {kind: int(count) for count, kind in re.findall(r'(\d+) (images lie|images are of|videos|files that)', text)}
+
+
+@pytest.mark.parametrize('format_', FORMATS)
+def test_all_that_is_not_used_under_a_folder_is_counted(mmclad, tmp_path, format_):
+    others = {'old/a.json': dict(shapes=[]), 'old/b.csv': 'a.jpg,1,2,3,4', 'export.zip': '', 'README.txt': 'Notes'}
+    put(
+        tmp_path,
+        five_cars(format_) | others | {'images/a.heic': '', 'old/drive.TS': '', 'old/camera.json': dict(fps=9)},
+    )
+    # YOLO takes an image without a label file as empty.
+    spare = {} if format_ == 'yolo' else {'images/x.jpg': None, 'more/clip/y.png': None}
+    expected = {'images lie': len(spare), 'images are of': 1, 'videos': 1, 'files that': 3}
+    assert counts_in(mmclad('inspect', '--data', put(tmp_path, spare)).err) == +Counter(expected)
+
+
+def test_only_the_paths_that_were_given_are_counted(mmclad, tmp_path):
+    put(tmp_path, five_cars('coco') | {'images/night/a.jpg': None, 'holidays/b.jpg': None, 'holidays/c.mp4': ''})
+    assert mmclad('inspect', '--data', tmp_path / 'all.json').err == ''
+    done = mmclad('inspect', '--data', tmp_path / 'all.json', '--images', tmp_path / 'images')
+    assert counts_in(done.err) == {'images lie': 1}
+
+
+@pytest.mark.parametrize('format_', ['coco', 'darknet', 'ultralytics', 'cvat'])
+def test_a_split_that_is_not_read_is_named_once(mmclad, tmp_path, format_):
+    done = mmclad('inspect', '--data', put(tmp_path, project(format_, ['Train', 'Validation', 'Test'])))
+    assert re.fullmatch(r'warning: The test split \(.*\) is not used here\. mmclad test --data .*\n', done.err)
 
 
 def test_a_darknet_list_can_be_named(tmp_path):

@@ -54,7 +54,7 @@ def sequence_folder(file: Path) -> Path:
 def parse_row(line: str) -> _Row:
     """Parse one line, or raise a ValueError that says what is wrong with it."""
     try:
-        numbers = list(map(float, re.split(r'\s*[,;]\s*|\s+', line.rstrip(',; '))))
+        numbers = list(map(float, re.split(r'\s*[,;]\s*|\s+', line.replace('"', '').rstrip(',; '))))
     except ValueError:
         numbers = []
     if not (6 <= len(numbers) <= 10 and math.isfinite(sum(numbers)) and numbers[0].is_integer()):
