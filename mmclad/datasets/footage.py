@@ -15,7 +15,7 @@ import numpy as np
 from mmclad.datasets.formats.finder import files_under
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import natural_order
-from mmclad.datasets.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, as_displayed, check_depth, read_header
+from mmclad.datasets.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, as_displayed, check_depth, is_whole, read_header
 from mmclad.datasets.pictures import drawn_among
 from mmclad.datasets.video import Video, VideoFrame, as_jpeg
 from mmclad.errors import InputError, listing
@@ -136,9 +136,9 @@ def spool_footage(paths: Sequence[Path], folder: Path, *, every: float | None, m
             frames.append(replace(Frame.unlabelled(position + 1, path), attributes=footage.origin(still)))
     if len(frames) > most:
         keep(step * len(frames) // most for step in range(most))
-    measured = list(map(as_displayed, frames))
+    measured = [as_displayed(frame) if is_whole(frame.path) else frame for frame in frames]
     warn_of_unreadable([frame.path for frame in measured if not frame.size], len(measured))
-    return [replace(frame, is_measured=True) for frame in measured if frame.size]
+    return [frame for frame in measured if frame.size]
 
 
 def warn_of_unreadable(images: Sequence[Path], among: int) -> None:

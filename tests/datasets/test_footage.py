@@ -120,8 +120,9 @@ def test_spooling_spreads_over_the_footage_and_leaves_only_what_it_gives(tmp_pat
 def test_spooling_leaves_images_where_they_are_and_broken_ones_out(tmp_path, caplog):
     cv2.imwrite(str(tmp_path / 'a.png'), numbered(1)[0])
     (tmp_path / 'b.jpg').touch()
+    (tmp_path / 'c.png').write_bytes((tmp_path / 'a.png').read_bytes()[:-40])
     (frame,) = spool_footage([tmp_path], tmp_path / 'spool', every=None, most=9)
-    assert (frame.path, frame.size) == (tmp_path / 'a.png', (48, 32)) and 'b.jpg' in caplog.text
+    assert (frame.path, frame.size) == (tmp_path / 'a.png', (48, 32)) and 'Left out 2 images' in caplog.text
 
 
 @pytest.mark.parametrize('source', ['generated', 'night'])
