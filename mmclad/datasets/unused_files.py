@@ -46,10 +46,9 @@ def unused_files(
     ``given`` has the paths of the labels, each with that of its images. ``footage`` is used without labels.
     """
     used = _by_folder(frame.path for table in tables for frame in table.frames)
-    neighbours = [file for folder in used for file in _files_in(folder) if file.suffix.lower() in IMAGE_SUFFIXES]
+    found = defaultdict(set, {folder: _other_images(folder, names) for folder, names in used.items()})
     for folder, names in _by_folder(source for table in tables for source in table.sources).items():
         used[folder] |= names
-    found = _by_folder(neighbours)
     of_unread = {path for labels in unread for path in (labels.path, *(other.path for other in labels.others))}
     for root in dict.fromkeys(_roots(given)):
         groups = by_split(data_files(root), root)
@@ -97,10 +96,11 @@ def _by_folder(files: Iterable[Path]) -> dict[Path, set[str]]:
     return real
 
 
-def _files_in(folder: Path) -> list[Path]:
-    with suppress(OSError):
-        return [file for file in folder.iterdir() if not file.name.startswith('.')]
-    return []
+def _other_images(folder: Path, named: set[str]) -> set[str]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        others = {entry.name for entry in entries} - named
+        return {name for name in others if name[0] != '.' and Path(name).suffix.lower() in IMAGE_SUFFIXES}
+    return set()
 
 
 def _by_kind(files: Sequence[Path]) -> dict[str, list[Path]]:
