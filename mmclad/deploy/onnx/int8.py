@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+from onnx import numpy_helper
 from onnxruntime import quantization
 
 from mmclad.deploy.onnx.geometry import Geometry
@@ -44,11 +45,15 @@ def quantised(graph: onnx.ModelProto, geometry: Geometry, images: Sequence[Path]
             nodes_to_quantize=_layers_to_quantise(onnx.load(folded).graph),
             per_channel=True,
             # TensorRT takes only int8 with a zero point of 0, and so no bias in int32 either.
-            extra_options=dict(ActivationSymmetric=True, WeightSymmetric=True, QuantizeBias=False),
+            extra_options=dict(
+                ActivationSymmetric=True, WeightSymmetric=True, QuantizeBias=False, DedicatedQDQPair=True
+            ),
             activation_type=quantization.QuantType.QInt8,
             weight_type=quantization.QuantType.QInt8,
         )
-    return _standard_only(onnx.load(target))
+    graph = onnx.load(target)
+    _keep_pairs_apart(graph.graph)
+    return _standard_only(graph)
 
 
 def judge_int8(
@@ -101,6 +106,27 @@ def _layers_to_quantise(graph: onnx.GraphProto) -> list[str]:
             layers.append(node.name)
             outputs.update(node.output)
     return layers
+
+
+def _keep_pairs_apart(graph: onnx.GraphProto) -> None:
+    """Where several layers quantise one tensor, give each a scale that differs in its last bit.
+
+    Otherwise onnxruntime merges their QuantizeLinear nodes, and on x86 then runs those layers in float32.
+    """
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    scales: dict[str, np.ndarray] = {}
+    for node in graph.node:
+        if node.op_type != 'QuantizeLinear':
+            continue
+        tensor = node.input[0]
+        if tensor not in scales:
+            scales[tensor] = numpy_helper.to_array(constants[node.input[1]])
+            continue
+        scales[tensor] = np.asarray(np.nextafter(scales[tensor], np.float32(np.inf)))
+        name = f'{node.output[0]}_scale'
+        graph.initializer.append(numpy_helper.from_array(scales[tensor], name))
+        for member in (node, *(other for other in graph.node if node.output[0] in other.input)):
+            member.input[1] = name
 
 
 def _standard_only(graph: onnx.ModelProto) -> onnx.ModelProto:
