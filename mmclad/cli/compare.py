@@ -11,6 +11,7 @@ from mmclad.cli.flags import (
 from mmclad.config.schema import METRIC_NAMES, MetricName
 from mmclad.errors import InputError, printable
 from mmclad.evaluation.bootstrap import Difference
+from mmclad.report.comparison import Gaps, final_differences
 from mmclad.report.runs import FinishedRun, check_comparable
 from mmclad.report.tables import Cell, caption, interval_text, table
 from mmclad.runs.folder import RunFolder
@@ -19,7 +20,7 @@ from mmclad.runs.folder import RunFolder
 def add_arguments(parser: ArgumentParser) -> None:
     """Declare the arguments of ``run``."""
     parser.add_argument('baseline', metavar='BASELINE', help='a run folder')
-    parser.add_argument('other', metavar='RUN', help='a run folder that was scored on the same images')
+    parser.add_argument('other', metavar='RUN', help='a run folder that was scored on the same images, or an update')
     parser.add_argument('--metric', choices=METRIC_NAMES, help="default: the baseline's")
     parser.add_argument('--resamples', type=positive_int, default=1000, metavar='N', help='default: %(default)s')
     add_json(parser)
@@ -33,16 +34,28 @@ def run(baseline: str, other: str, metric: MetricName | None, resamples: int, as
     if first.is_detection and second.is_detection:  # the kept predictions can be scored in any way
         first.results['metric'] = metric or first.results['metric']
         second.results |= {key: first.results[key] for key in ('metric', 'interpolation', 'class_iou')}
-    check_comparable(first, second)
-    gaps = first.resampled(resamples).differences(second.resampled(resamples))
+    gaps = _gaps(first, second, resamples)
+    # An update is scored on its check sets, whatever its parent was scored on.
+    shown = first.results if 'per_domain' not in gaps or first.folder.read_record().parent else second.results
 
     if as_json:
         parts = {part: {name: asdict(gap) for name, gap in by_name.items()} for part, by_name in gaps.items()}
-        print_json(dict(metric=first.results['metric'], split=first.results['split'], resamples=resamples, **parts))
+        print_json(dict(metric=shown['metric'], split=shown['split'], resamples=resamples, **parts))
     else:
-        named = [*gaps['summary'].items(), *((f'{name} (final)', gap) for name, gap in gaps['per_class'].items())]
-        print(printable(caption(first.results)))
+        final = [*gaps.get('per_domain', {}).items(), *gaps['per_class'].items()]
+        named = [*gaps['summary'].items(), *((f'{name} (final)', gap) for name, gap in final)]
+        print(printable(caption(shown)))
         print(table(['', 'baseline', 'run', 'difference', '95% interval'], [_row(*item) for item in named]))
+
+
+def _gaps(first: FinishedRun, second: FinishedRun, resamples: int) -> Gaps:
+    records = [run.folder.read_record() for run in (first, second)]
+    has_update = first.is_detection and second.is_detection and any(record.parent for record in records)
+    # Updates of one parent have one history, so their summaries compare too.
+    if has_update and records[0].parent != records[1].parent and (gaps := final_differences(first, second, resamples)):
+        return gaps
+    check_comparable(first, second)
+    return first.resampled(resamples).differences(second.resampled(resamples))
 
 
 def _row(name: str, gap: Difference) -> list[Cell]:

@@ -1,19 +1,28 @@
 """Several runs in one table: each variant's mean over seeds, and its paired difference from the first."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from mmclad.config.schema import METRIC_NAMES
+from mmclad.datasets.frames import Frame
 from mmclad.errors import InputError
-from mmclad.evaluation.bootstrap import RESAMPLES, Difference
+from mmclad.evaluation.bootstrap import RESAMPLES, Difference, draws, resampled_precision
+from mmclad.evaluation.matching import match
+from mmclad.evaluation.pooling import Predicted
+from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.stability import STABILITY_FIGURES
+from mmclad.evaluation.summary import mean_of_defined
 from mmclad.report.runs import FinishedRun, Resampled, check_comparable
 from mmclad.report.tables import caption
 from mmclad.report.variants import Variant, group
+from mmclad.runs.stored_predictions import evaluation_spec, read_predicted
+
+# The differences in each part of the scores, by the figure's name.
+Gaps = dict[str, dict[str, Difference]]
 
 _FIGURES = dict(
     detection=('average', 'anytime', 'worst_drop', 'forgetting'), classification=('amca', 'average', 'worst_drop')
@@ -62,6 +71,72 @@ def compare(runs: Sequence[FinishedRun]) -> Comparison:
         baseline, *others = (Resampled.mean([run.resampled(RESAMPLES) for run in variant.runs]) for variant in variants)
         gaps += [baseline.differences(other)['summary'] for other in others]
     return _summary_table(caption(runs[0].results), runs[0].results['track'], variants, gaps, 'images')
+
+
+def final_differences(baseline: FinishedRun, other: FinishedRun, resamples: int) -> Gaps | None:
+    """Set the final models of an update and another run against each other, on the labelled images that both saw.
+
+    Their summaries cover different histories, so only the average, the domains and the classes are given. None if they
+    share no such domain.
+    """
+    classes = max(baseline.results['classes'], other.results['classes'], key=len)
+    spec = evaluation_spec(baseline.results)
+    thresholds = iou_thresholds(spec.metric, classes, spec)
+    by_domain = {}
+    for name, sides in _shared_domains(baseline, other):
+        weights = draws(name, len(sides[0].frames), resamples)
+        matches = (match(side.frames, side.found, thresholds) for side in sides)
+        by_domain[name] = np.stack([resampled_precision(found, weights, spec.interpolation) for found in matches])
+    if not by_domain:
+        return None
+    scores = np.stack(list(by_domain.values()), axis=2)  # by run, draw, domain and class
+    domains = mean_of_defined(scores)
+    per_class = mean_of_defined(scores.swapaxes(2, 3))
+    return dict(
+        summary=dict(average=Difference.between(*mean_of_defined(domains))),
+        per_domain={name: Difference.between(*domains[..., at]) for at, name in enumerate(by_domain)},
+        per_class={name: Difference.between(*per_class[..., at]) for at, name in enumerate(classes)},
+    )
+
+
+def _shared_domains(baseline: FinishedRun, other: FinishedRun) -> Iterator[tuple[str, list[Predicted]]]:
+    """What each run's final model found on each domain, with the images in one order."""
+    runs = (baseline, other)
+    records = [run.folder.read_record() for run in runs]
+    update = next((runs[at] for at in (0, 1) if records[at].parent == records[1 - at].id), None)
+    shorter, longer = sorted((run.results['classes'] for run in runs), key=len)
+    if longer[: len(shorter)] != shorter:
+        return
+    for name in (update or baseline).results['columns']:
+        if update:  # its first row is its parent, on the same images
+            sides = [_predicted(update, name, is_final=run is update) for run in runs]
+        elif name in other.results['columns']:
+            sides = [_in_order_of_boxes(_predicted(run, name, is_final=True)) for run in runs]
+            if list(map(_boxes_of, sides[0].frames)) != list(map(_boxes_of, sides[1].frames)):
+                raise InputError(
+                    f'Cannot compare {baseline.folder.path} with {other.folder.path}: "{name}" was scored on other '
+                    'images or boxes. Score both on the same labels with mmclad test --data.'
+                )
+        else:
+            continue
+        if any(len(frame.boxes) for frame in sides[0].frames):
+            yield name, sides
+
+
+def _predicted(run: FinishedRun, domain: str, is_final: bool) -> Predicted:
+    row = len(run.results['rows']) - 1 if is_final else 0
+    return read_predicted(run.folder, row, run.results['columns'].index(domain))
+
+
+def _boxes_of(frame: Frame) -> str:
+    """An update stores its images under other names and ids, so they are known by their boxes."""
+    return repr((frame.size, frame.boxes.tolist(), frame.labels.tolist(), frame.crowd.tolist()))
+
+
+def _in_order_of_boxes(predicted: Predicted) -> Predicted:
+    order = np.argsort(list(map(_boxes_of, predicted.frames)), kind='stable')
+    found = replace(predicted.found, images=np.argsort(order)[predicted.found.images])
+    return Predicted([predicted.frames[at] for at in order], found.only(np.argsort(found.images, kind='stable')))
 
 
 def over_seeds(title: str, track: str, variants: Sequence[Variant], has_gaps: bool = True) -> Comparison:
