@@ -25,6 +25,7 @@ from mmclad.engine.progress import TRAINING_COST, ProgressBar
 from mmclad.engine.trainer import Trainer
 from mmclad.errors import InputError
 from mmclad.evaluation.accuracy import accuracy_scores
+from mmclad.models.weights.pretrained import pretraining_of
 from mmclad.runs.checkpoints import Checkpoint
 from mmclad.runs.folder import RunFolder
 
@@ -62,7 +63,7 @@ class StreamTrainer(Trainer[StreamPlan]):
         self.ledger = Ledger()
         self.learner = StreamLearner(self.model, self.methods, self.experiment.section('augmentations'))
         self.learner.set_up_methods(classes, batch_size, self.ledger.unpack(start.methods), self.settings.seed)
-        pretraining = self.settings.pretraining if builder.weight_sources() else 'none'
+        pretraining = pretraining_of(builder.weight_sources(), self.settings.pretraining)
         self.rules = Rules(self.model, self.methods, batch_size, pretraining, plan.broken_rules, self.spec.lift)
         self.rules.note_held(start.training.get('most_held', 0))
         self.record.steps = start.training.get('steps', [0] * len(plan.rows))

@@ -1,5 +1,6 @@
 """Finds out what a ``MODEL`` is, from its small files alone: on the Hub, in a folder, or in MMDetection's zoo."""
 
+import logging
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -17,7 +18,9 @@ from mmclad.files import portable_path, read_json
 from mmclad.models.hub.architecture import import_transformers, plain_architecture
 from mmclad.models.hub.families import family_of
 from mmclad.models.hub.weights import class_names
-from mmclad.models.weights.downloads import NoSuchFile, file_beside
+from mmclad.models.weights.downloads import NoSuchFile, NotFetched, file_beside, locate, pinned
+
+logger = logging.getLogger(__name__)
 
 _ZOO = 'mmdet://'
 _USUAL_SIZE = (1333, 800)
@@ -39,6 +42,7 @@ class _Processor(BaseModel):
     """The keys of a ``preprocessor_config.json`` that say what the network's input is."""
 
     size: _Side | dict[str, _Side | None]
+    max_size: _Side | None = None  # the longest side, in files from before transformers 4.26
     do_normalize: bool
     do_rescale: bool = True
     rescale_factor: PositiveFloat = 1 / 255
@@ -50,7 +54,7 @@ class _Processor(BaseModel):
         sides = dict(shortest_edge=self.size) if isinstance(self.size, int) else self.size
         if (width := sides.get('width')) and (height := sides.get('height')):
             return (width, height), False
-        longest = sides.get('longest_edge') or sides.get('max_width') or _USUAL_SIZE[0]
+        longest = sides.get('longest_edge') or sides.get('max_width') or self.max_size or _USUAL_SIZE[0]
         return (longest, sides.get('shortest_edge') or sides.get('max_height') or _USUAL_SIZE[1]), True
 
     def normalisation(self) -> dict[str, list[float]]:
@@ -64,7 +68,7 @@ def open_public_model(name: str) -> PublicModel:
     """The model that ``hf://owner/name``, ``mmdet://config-name`` or a folder saved by ``transformers`` names."""
     if name.startswith(_ZOO):
         return _from_zoo(name.removeprefix(_ZOO))
-    if re.fullmatch(r'hf://[\w.-]+/[\w.-]+/?', name):
+    if re.fullmatch(r'hf://[\w.-]+/[\w.-]+(@(refs/pr/\d+|[\w.%-]+))?/?', name):
         return _from_transformers(name.rstrip('/'))
     if '://' not in name and (folder := portable_path(name)).is_dir():
         return _from_transformers(str(folder.absolute()))
@@ -77,7 +81,9 @@ def open_public_model(name: str) -> PublicModel:
 
 def _from_transformers(source: str) -> PublicModel:
     import_transformers()
-    config = read_json(file_beside(source, 'config.json'))
+    file = file_beside(source, 'config.json')
+    config = read_json(file)
+    weights = pinned(source, file)  # so that all files are of one commit, and the run says which
     with as_input_error(f'The config.json of {source}'):
         try:
             architecture, classes = plain_architecture(config), class_names(config)
@@ -88,7 +94,7 @@ def _from_transformers(source: str) -> PublicModel:
     is_like_detr = family_of(config['model_type']).has_fixed_queries
     usual = dict(size=800 if is_like_detr else dict(width=640, height=640), do_normalize=is_like_detr)
     with as_input_error(f'The preprocessor_config.json of {source}'):
-        given = {key: value for key, value in _processor_keys(source) if value is not None}
+        given = {key: value for key, value in _processor_keys(weights).items() if value is not None}
         processor = _Processor.model_validate(usual | given)
     preprocessor = dict(type='DetDataPreprocessor', bgr_to_rgb=True, pad_size_divisor=1 if is_like_detr else 32)
     model = dict(
@@ -97,14 +103,24 @@ def _from_transformers(source: str) -> PublicModel:
         num_classes=len(classes),
         data_preprocessor=preprocessor | processor.normalisation(),
     )
-    return PublicModel(model, source, classes, *processor.input_size())
+    return PublicModel(model, weights, classes, *processor.input_size())
 
 
-def _processor_keys(source: str) -> Any:
-    try:
-        return read_json(file_beside(source, 'preprocessor_config.json')).items()
-    except NoSuchFile:
-        return ()
+def _processor_keys(source: str) -> dict[str, Any]:
+    """As in ``transformers``, the newer ``processor_config.json`` comes first."""
+    for name in ('processor_config.json', 'preprocessor_config.json'):
+        try:
+            content = read_json(file_beside(source, name))
+        except NoSuchFile:
+            continue
+        except NotFetched:
+            if locate(source, download=False):  # offline, a cached model has the files that it was cached with
+                continue
+            raise
+        if keys := content.get('image_processor') if name.startswith('processor') else content:
+            return keys
+    logger.info('%s comes with no image processor, so its input is the usual one of its kind.', source)
+    return {}
 
 
 @cache

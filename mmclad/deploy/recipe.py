@@ -51,6 +51,9 @@ def recipe(
 ) -> dict[str, Any]:
     """The config keys that are chosen. A GPU trains all of the model, and a CPU what comes after the costly parts."""
     config = model.config | ({} if machine.has_gpu else _frozen(model.config, machine))
+    if size and 'architecture' in config:  # these fix the anchors of RT-DETR and D-FINE to one size
+        fixed = ('anchor_image_size', 'eval_size')
+        config['architecture'] = {key: value for key, value in config['architecture'].items() if key not in fixed}
     is_cached = config.get('frozen') == 'encoder'
     images_to_see, most_epochs = (100_000, 12) if machine.has_gpu else (1000, 4)
     workers = 2 if machine.has_gpu else 0
@@ -113,8 +116,9 @@ def _resize(
 ) -> dict[str, Any]:
     sized = [(frame, frame.size) for frame in frames if frame.size]
     scale = wanted or model.size
+    kind = 'YolosResize' if model.config.get('architecture', {}).get('model_type') == 'yolos' else 'Resize'
     if not sized:  # the images are missing, which the run will report
-        return dict(type='Resize', scale=scale, keep_ratio=model.keeps_ratio)
+        return dict(type=kind, scale=scale, keep_ratio=model.keeps_ratio)
     long, short = np.median([sorted(size, reverse=True) for _, size in sized], axis=0)
     if model.keeps_ratio and not wanted:
         sides = np.concatenate([np.sqrt(frame.boxes[:, 2:].prod(1)) * long / max(size) for frame, size in sized])
@@ -126,4 +130,4 @@ def _resize(
         scale = (round(factor * long), round(factor * short))
     # The processors of transformers smooth an image that they shrink, as Pillow does and OpenCV does not.
     smooths = model.config['type'] == 'HubDetector' and max(scale) < long
-    return dict(type='Resize', scale=scale, keep_ratio=model.keeps_ratio) | (dict(backend='pillow') if smooths else {})
+    return dict(type=kind, scale=scale, keep_ratio=model.keeps_ratio) | (dict(backend='pillow') if smooths else {})

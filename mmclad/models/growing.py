@@ -20,7 +20,11 @@ def grown_model(builder: ModelBuilder, detector: nn.Module, known: int) -> BaseM
     model = builder.architecture()
     model.init_weights()
     old, new, added = detector.state_dict(), model.state_dict(), len(classes) - known
-    rows = {key: (len(new[key]) - len(old[key])) // added for key in new if new[key].shape != old[key].shape}
+    rows = {
+        key: (len(new[key]) - len(old[key])) // added
+        for key in new.keys() & old.keys()
+        if new[key].shape != old[key].shape
+    }
     load_detector(model, Weights('The model', old, classes[:known]), classes, rows)
     for key in (key for key in rows if len(new[key]) == len(classes) + 1):
         # Under a softmax, a random row would lower every old class's score. A weak copy of the background's does not.

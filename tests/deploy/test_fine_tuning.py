@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -11,9 +12,11 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
+import transformers
 from footage import export_footage
 from forked import without_supervisor
 from hub_models import save_model, their_detections
+from mmdet.registry import TRANSFORMS
 from mmengine.config import Config
 from mmengine.dataset import Compose
 from mmengine.registry import init_default_scope
@@ -29,6 +32,8 @@ from mmclad.datasets.loading import build_pipeline
 from mmclad.deploy.public_models import PublicModel, open_public_model
 from mmclad.deploy.recipe import Machine, recipe
 from mmclad.deploy.shortfall import shortfall
+from mmclad.errors import InputError
+from mmclad.models.weights.downloads import locate
 from mmclad.runs.folder import RunFolder
 
 SHORT = ['--cfg-options', 'train_cfg.max_epochs=2']
@@ -40,6 +45,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         file = self.server.folder / Path(self.path).name
+        self.server.requests.append(self.path)
         is_there = self.path.startswith('/owner/tiny/') and file.is_file()
         content = file.read_bytes() if is_there else b''
         code = dict(tiny='EntryNotFound', gated='GatedRepo').get(self.path.split('/')[2], 'RepoNotFound')
@@ -63,6 +69,7 @@ def hub(detr, tmp_path, monkeypatch):
     monkeypatch.setenv('TORCH_HOME', str(tmp_path / 'torch'))
     with ThreadingHTTPServer(('127.0.0.1', 0), Hub) as server:
         server.folder, server.url = shutil.copytree(detr, tmp_path / 'served'), f'http://127.0.0.1:{server.server_port}'
+        server.requests = []
         template = server.url + '/{repo_id}/resolve/{revision}/{filename}'
         settings = dict(ENDPOINT=server.url, HUGGINGFACE_CO_URL_TEMPLATE=template, HF_HUB_CACHE=str(tmp_path / 'hf'))
         for name, value in dict(settings, HF_HUB_OFFLINE=False, HF_HUB_DISABLE_XET=True).items():
@@ -153,6 +160,54 @@ def test_without_a_processor_the_input_is_the_usual_one_of_its_family(hub):
     assert (model.size, model.config['data_preprocessor']['mean']) == ((1333, 800), [123.675, 116.28, 103.53])
 
 
+def test_a_revision_is_fetched_and_the_run_records_its_commit(hub, day, tmp_path, mmclad):
+    done = mmclad(*training('hf://owner/tiny@v1.0', day, tmp_path / 'run', '--limit', 2))
+    assert done.status == 0, done.err
+    assert {path.split('/')[4] for path in hub.requests if '/resolve/' in path} == {'v1.0', 'a' * 40}
+    assert read(tmp_path / 'run/results.json')['run']['weights'] == [f'hf://owner/tiny@{"a" * 40}']
+
+
+def test_a_cached_model_without_a_processor_opens_offline(hub, monkeypatch):
+    (hub.folder / 'preprocessor_config.json').unlink()
+    online = open_public_model('hf://owner/tiny')
+    weights_file = locate(online.weights)
+    monkeypatch.setattr(huggingface_hub.constants, 'HF_HUB_OFFLINE', True)
+    assert open_public_model('hf://owner/tiny') == online
+    assert locate(online.weights) == weights_file
+
+
+def test_the_hubs_own_timeout_counts(hub, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, 'HF_HUB_ETAG_TIMEOUT', 0.1)
+    monkeypatch.setattr(Hub, 'do_HEAD', lambda handler: time.sleep(1))
+    with pytest.raises(InputError, match='timed out'):
+        locate('hf://owner/tiny')
+
+
+@pytest.mark.parametrize(
+    ('name', 'content'),
+    [
+        ('preprocessor_config.json', dict(size=48, max_size=80)),
+        ('processor_config.json', dict(image_processor=dict(size=dict(shortest_edge=48, longest_edge=80)))),
+    ],
+)
+def test_the_size_is_the_one_that_transformers_reads(hub, name, content):
+    (hub.folder / name).write_text(json.dumps(content))
+    theirs = transformers.DetrImageProcessor.from_pretrained(hub.folder).size
+    assert open_public_model(str(hub.folder)).size == (theirs['longest_edge'], theirs['shortest_edge']) == (80, 48)
+
+
+@pytest.mark.parametrize('shape', [(72, 128), (128, 72), (37, 124), (100, 100), (50, 75), (90, 120), (200, 61)])
+def test_yolos_gets_the_size_that_its_processor_gives(shape):
+    model = PublicModel(dict(type='HubDetector', architecture=dict(model_type='yolos')), '', [], (133, 80), True)
+    frame = Frame(1, Path(), shape[::-1], {}, np.zeros((0, 4)), np.zeros(0), np.zeros(0))
+    resize = recipe(model, [frame], Machine(has_gpu=False, has_bfloat16=False), size=(133, 80)).test_pipeline[1]
+    image = np.zeros((*shape, 3), np.uint8)
+    ours = TRANSFORMS.build(resize)(dict(img=image))
+    theirs = transformers.YolosImageProcessor(size=dict(shortest_edge=80, longest_edge=133))(image)['pixel_values'][0]
+    assert ours['img'].shape[:2] == theirs.shape[1:]
+    assert np.multiply(ours['scale_factor'], shape[::-1]) == pytest.approx(theirs.shape[:0:-1])
+
+
 def test_without_a_network_the_message_says_so(hub, day, tmp_path, refused, monkeypatch):
     monkeypatch.setattr(Hub, 'do_HEAD', lambda handler: None)  # the connection closes without an answer
     assert 'could not be fetched' in refused(*training('hf://owner/tiny', day, tmp_path / 'run'))
@@ -214,7 +269,7 @@ def test_adapters_go_between_the_encoder_and_the_decoder(detr, day, night, tmp_p
     assert after['adapters.0.0.gain'].any()
 
 
-@pytest.mark.parametrize('kind', ['detr', 'd_fine'])
+@pytest.mark.parametrize('kind', ['detr', 'd_fine', 'yolos'])
 def test_transformers_finds_the_same_with_the_exported_folder(day, tmp_path, mmclad, kind):
     model = save_model(kind, tmp_path / 'model')
     exact = ['model.frozen_dtype=float32', 'test_pipeline.1.scale=(96,64)']
@@ -299,6 +354,16 @@ def test_known_classes_keep_the_frozen_encoder_and_one_new_class_frees_it(detr, 
     start = load_file(detr / 'model.safetensors')['model.input_projection.weight']
     assert weights(tmp_path / 'known')['network.model.input_projection.weight'].equal(start)
     assert not weights(tmp_path / 'mixed')['network.model.input_projection.weight'].equal(start)
+
+
+def test_adding_a_class_to_a_run_with_a_frozen_encoder_frees_it(detr, day, night, tmp_path, mmclad):
+    short = ['--cfg-options', 'train_cfg.max_epochs=1']
+    assert mmclad(*training(detr, day, tmp_path / 'day', '--map', 'Cyclist=', 'Tricycle=', 'Tram=', *short)).status == 0
+    update = ['--data', night, '--name', 'night', '--work-dir', tmp_path / 'night', '--add-classes', 'Cyclist']
+    done = mmclad('update', tmp_path / 'day', *update, *short)
+    assert done.status in (0, 3), done.err
+    key = 'network.model.input_projection.weight'
+    assert not weights(tmp_path / 'night')[key].equal(weights(tmp_path / 'day')[key])
 
 
 def test_a_run_that_learned_next_to_nothing_says_so_first_and_why(detr, day, tmp_path, mmclad):

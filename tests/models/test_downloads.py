@@ -77,7 +77,7 @@ def test_model_zoo_names_find_torchs_own_cache(server, tmp_path):
 def test_hub_weights_are_refused_offline_until_they_are_fetched(server, scenes, finished_run, tmp_path):
     server.files = {'/owner/tiny/resolve/main/model.safetensors': safetensors.torch.save(weights(finished_run))}
     hub = dict(HF_HOME=tmp_path / 'hf', HF_HUB_CACHE=tmp_path / 'hf', HF_ENDPOINT=server.url, HF_HUB_DISABLE_XET=1)
-    option = ['--cfg-options', 'load_from=hf://owner/tiny']
+    option = ['--cfg-options', 'load_from=hf://owner/tiny', 'load_from_classes=[Car,b,c,d,e,f]']
     train = train_arguments(scenes, tmp_path / 'run', '--limit', 2, *option)
 
     offline = finish(start_mmclad(train, **hub, HF_HUB_OFFLINE=1))
@@ -87,7 +87,7 @@ def test_hub_weights_are_refused_offline_until_they_are_fetched(server, scenes, 
     assert server.requests == []
 
     fetched = finish(start_mmclad(['doctor', QUICK, '--fetch', *option], **hub, HF_HUB_OFFLINE=0))
-    assert (fetched.returncode, 'hf://owner/tiny fits' in fetched.stdout) == (0, True)
+    assert (fetched.returncode, 'hf://owner/tiny fits' in fetched.stdout) == (0, True), fetched.stdout
     assert finish(start_mmclad(train, **hub, HF_HUB_OFFLINE=1)).returncode == 0
 
 

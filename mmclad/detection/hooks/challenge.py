@@ -10,6 +10,7 @@ from mmclad.engine.hooks import TrainerHook
 from mmclad.evaluation.detections import Detections
 from mmclad.files import write_json
 from mmclad.methods import Method
+from mmclad.models.weights.pretrained import pretraining_of
 from mmclad.registry import HOOKS
 from mmclad.runs.results import rules_verdict
 
@@ -25,7 +26,7 @@ class ChallengeHook(TrainerHook[DetectionTrainer]):
 
     def after_last_task(self) -> None:
         trainer, plan = self.trainer, self.trainer.plan
-        pretraining = trainer.settings.pretraining if plan.weight_sources(trainer.builder) else 'none'
+        pretraining = pretraining_of(plan.weight_sources(trainer.builder), trainer.settings.pretraining)
         trainer.results['rules'] = challenge_rules(trainer.methods, pretraining, plan.broken_rules)
         self._predict_unlabelled()
 

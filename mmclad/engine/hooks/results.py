@@ -2,6 +2,7 @@
 
 from mmclad.engine.hooks.base import TrainerHook
 from mmclad.engine.trainer import Trainer
+from mmclad.models.weights.downloads import pinned
 from mmclad.registry import HOOKS
 from mmclad.runs.results import versions
 from mmclad.runs.weights import write_model
@@ -29,9 +30,17 @@ class ResultsHook(TrainerHook[Trainer]):
             seconds=trainer.clock.seconds,
             times=trainer.clock.times,
             versions=versions(),
+            weights=self._first_weights(),
             annotation_hashes=record.annotation_hashes,
         )
         trainer.ranks.on_main(self._write)
+
+    def _first_weights(self) -> list[str]:
+        """Where the run's first weights came from. An address on the Hub names the commit."""
+        settings = self.trainer.settings
+        if settings.parent or settings.imported:
+            return []
+        return list(map(pinned, self.trainer.builder.weight_sources()))
 
     def _write(self) -> None:
         trainer = self.trainer

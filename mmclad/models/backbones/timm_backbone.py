@@ -1,5 +1,6 @@
 """Any timm model that gives feature maps, as an MMDetection backbone."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import timm
 import torch
 from mmengine.model import BaseModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmclad.logs import silenced
 from mmclad.models.learning import fix_statistics
 from mmclad.registry import MODELS
+
+# Buffers that a model has only where they apply. Without them, one that an earlier release trained stays as it was.
+OPTIONAL_BUFFERS = ('input_affine', 'shifts_all_windows')
 
 
 @MODELS.register_module()
@@ -26,6 +30,9 @@ class TimmBackbone(BaseModule):
         model_args: Passed on to ``timm.create_model``.
     """
 
+    input_affine: Tensor | None  # from the detector's normalised colours to those of timm's weights, as a 3 x 4 matrix
+    shifts_all_windows: Tensor | None
+
     def __init__(
         self,
         model_name: str,
@@ -37,17 +44,55 @@ class TimmBackbone(BaseModule):
     ) -> None:
         super().__init__(init_cfg)
         self.out_indices, self.norm_eval = tuple(out_indices or ()), norm_eval
-        any_size = dict(strict_img_size=False) if model_name.startswith('swin_') else {}
+        any_size = (
+            dict(strict_img_size=False)
+            if model_name.startswith(('swin_', 'swinv2_')) and '_cr_' not in model_name
+            else {}
+        )
         outputs = dict(features_only=True, out_indices=self.out_indices) if out_indices else dict(num_classes=0)
         arguments: dict[str, Any] = {**any_size, **outputs, **(model_args or {})}
         self._create = partial(timm.create_model, model_name, **arguments)
         self.model = self._create()
         self._channels_last = getattr(self.model, 'output_fmt', None) == 'NHWC'
+        self._name = model_name
+        # timm's Swin does not shift where one window covers a map of its training size. A detector's maps are larger.
+        blocks = [block for block in self.model.modules() if any(getattr(block, 'target_shift_size', ()))]
+        self._unshifted = [
+            block for block in blocks if out_indices and block.dynamic_mask and not any(block.shift_size)
+        ]
+        self.register_buffer('input_affine', None)
+        self.register_buffer('shifts_all_windows', None)
+        self._shift_windows(True)
+
+    def _shift_windows(self, is_on: bool) -> None:
+        self.shifts_all_windows = next(self.parameters()).new_ones(()) if is_on and self._unshifted else None
+        for block in self._unshifted:
+            block.shift_size = tuple(side // 2 * is_on for side in block.window_size)
+
+    def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *args: Any) -> None:
+        self._shift_windows(f'{prefix}shifts_all_windows' in state)
+        self.input_affine = next(self.parameters()).new_zeros(3, 4) if f'{prefix}input_affine' in state else None
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def fit_input(self, preprocessor: nn.Module, source: str) -> None:
+        """Convert what a detector's preprocessor gives to the RGB, mean and deviation of timm's weights."""
+        theirs = timm.get_pretrained_cfg(timm_name(source) or self._name)
+        if theirs is None:
+            return
+        mean = torch.as_tensor(getattr(preprocessor, 'mean', 0.0)).flatten().expand(3) / 255
+        std = torch.as_tensor(getattr(preprocessor, 'std', 1.0)).flatten().expand(3) / 255
+        to_pixels = torch.cat([std.diag(), mean[:, None]], dim=1)
+        affine = to_pixels if preprocessor._channel_conversion else to_pixels.flip(0)  # images are loaded as BGR
+        affine[:, 3] -= torch.tensor(theirs.mean)
+        affine /= torch.tensor(theirs.std)[:, None]
+        self.input_affine = None if affine.allclose(torch.eye(3, 4), atol=1e-4) else affine
 
     def init_weights(self) -> None:
         """Do nothing: timm has set the weights, and MMEngine must not call timm's methods of this name."""
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        if self.input_affine is not None:
+            images = nn.functional.conv2d(images, self.input_affine[:, :3, None, None], self.input_affine[:, 3])
         if not self.out_indices:
             return (self.model(images),)
         return tuple(level.permute(0, 3, 1, 2) if self._channels_last else level for level in self.model(images))
@@ -66,7 +111,14 @@ class TimmBackbone(BaseModule):
                 self._create(pretrained=True, pretrained_cfg_overlay=dict(state_dict=dict(tensors))).state_dict()
                 for _ in range(2)
             )
-        return {f'model.{key}': value for key, value in first.items() if torch.equal(value, second[key])}
+        renamed = {f'model.{key}': value for key, value in first.items() if torch.equal(value, second[key])}
+        return renamed | dict(self.named_buffers(recurse=False))
+
+
+def timm_name(source: str) -> str | None:
+    """The model and tag that an address of timm's weights names, if timm knows them."""
+    found = re.match(r'hf://timm/([^/@]+)', source)
+    return found[1] if found and found[1] in timm.list_pretrained() else None
 
 
 def hub_source(model_name: str) -> str:

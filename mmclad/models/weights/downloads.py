@@ -2,10 +2,12 @@
 
 import hashlib
 import logging
+import re
 import shutil
+from dataclasses import dataclass, replace
 from http.client import HTTPException
 from pathlib import Path
-from urllib.parse import urlparse
+from urllib.parse import quote, unquote, urlparse
 from urllib.request import urlopen
 
 import huggingface_hub
@@ -16,6 +18,7 @@ from huggingface_hub.errors import (
     HFValidationError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 from mmengine.runner.checkpoint import get_external_models, get_torchvision_models
 
@@ -27,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _HUB = 'hf://'
 _HUB_FILE = 'model.safetensors'
+_HUB_ADDRESS = re.compile(r'hf://([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?')
 _MODEL_ZOOS = {'torchvision': get_torchvision_models, 'open-mmlab': get_external_models}
 # A node without a route to the internet may drop packets and never answer.
 _PATIENCE_SECONDS = 5
@@ -36,8 +40,41 @@ class NoSuchFile(InputError):
     """A folder or a Hub repository is there, and lacks the file."""
 
 
+class NotFetched(InputError):
+    """A file is not on this machine, and its server cannot be reached."""
+
+
+@dataclass(frozen=True)
+class HubAddress:
+    """The parts of ``hf://owner/name[@revision][/file]``."""
+
+    repository: str
+    revision: str | None
+    file: str | None
+
+    @classmethod
+    def parse(cls, source: str) -> 'HubAddress':
+        """Read an address. A slash in a branch's name is written %2F, as in the Hub's own addresses."""
+        if not (found := _HUB_ADDRESS.fullmatch(source)):
+            raise InputError(f'The Hub has no model {source}. Give hf://owner/name, or hf://owner/name@revision.')
+        return cls(found[1], found[2] and unquote(found[2]), found[3] or None)
+
+    def __str__(self) -> str:
+        revision = f'@{quote(self.revision, safe="")}' if self.revision else ''
+        return _HUB + self.repository + revision + (f'/{self.file}' if self.file else '')
+
+
+def pinned(source: str, file: Path | None = None) -> str:
+    """A Hub address with the commit that ``file`` is of, or else the cached weights. Other sources stay as they are."""
+    if not source.startswith(_HUB) or not (file := file or locate(source, download=False)):
+        return source
+    address = HubAddress.parse(source)
+    commit = next(parent.name for parent in file.parents if parent.parent.name == 'snapshots')
+    return str(replace(address, revision=commit))
+
+
 def locate(source: str, download: bool = True) -> Path | None:
-    """The local file for ``hf://owner/name[/file]``, a URL, a model zoo's name, a file or a model's folder.
+    """The local file for ``hf://owner/name[@revision][/file]``, a URL, a model zoo's name, a file or a model's folder.
 
     None if it would have to be downloaded and ``download`` is off.
     """
@@ -69,7 +106,7 @@ def fetch_weights(source: str) -> Weights:
 def file_beside(source: str, name: str) -> Path:
     """Another file of the Hub repository or the folder that has these weights."""
     if source.startswith(_HUB):
-        path = locate(_HUB + '/'.join([*source.removeprefix(_HUB).split('/')[:2], name]))
+        path = locate(str(replace(HubAddress.parse(source), file=name)))
         assert path is not None
         return path
     place = portable_path(source)
@@ -79,18 +116,21 @@ def file_beside(source: str, name: str) -> Path:
 
 
 def _from_hub(source: str, download: bool) -> Path | None:
-    parts = source.removeprefix(_HUB).split('/')
-    repository, file = '/'.join(parts[:2]), '/'.join(parts[2:]) or _HUB_FILE
+    address = HubAddress.parse(source)
+    repository, file, revision = address.repository, address.file or _HUB_FILE, address.revision
     try:
-        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, file), str):
-            return Path(cached)
+        cached = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
         if not download:
-            return None
-        # The download itself would retry for a long time, so ask once first.
-        url = huggingface_hub.hf_hub_url(repository, file)
-        huggingface_hub.get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS)
-        logger.info('Downloading %s', source)
-        return Path(huggingface_hub.hf_hub_download(repository, file))
+            return Path(cached) if isinstance(cached, str) else None
+        if not isinstance(cached, str):
+            # The download would retry for minutes where there is no network, so ask once first.
+            url = huggingface_hub.hf_hub_url(repository, file, revision=revision)
+            huggingface_hub.get_hf_file_metadata(url, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
+            logger.info('Downloading %s', source)
+        # It asks whether a branch has moved, and takes the cached file if it gets no answer.
+        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
+    except RevisionNotFoundError as error:
+        raise InputError(f'{_HUB}{repository} has no branch, tag or commit "{revision}".') from error
     except GatedRepoError as error:
         raise InputError(
             f'{_HUB}{repository} is gated. Accept its terms on its page of the Hub, then log in with `hf auth login`.'
@@ -128,9 +168,9 @@ def _from_url(url: str, download: bool) -> Path | None:
     return path
 
 
-def _not_fetched(source: str, cache: str, error: Exception) -> InputError:
+def _not_fetched(source: str, cache: str, error: Exception) -> NotFetched:
     reason = str(error).strip().partition('\n')[0] or type(error).__name__
-    return InputError(
+    return NotFetched(
         f'{source} is not on this machine, and could not be fetched ({reason}). Check the name and the network. Or run '
         f'this command or `mmclad doctor CONFIG --fetch` on a machine with internet access and share or copy {cache}, '
         'or name a local file or folder.'

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from mmclad.config.schema import as_list, normalize_name
 from mmclad.errors import InputError, as_input_error, listing
 from mmclad.models.backbones.hub_backbone import HubBackbone
-from mmclad.models.backbones.timm_backbone import TimmBackbone, hub_source
+from mmclad.models.backbones.timm_backbone import OPTIONAL_BUFFERS, TimmBackbone, hub_source, timm_name
 from mmclad.models.weights.files import Weights
 
 logger = logging.getLogger(__name__)
 
 _DERIVED_BUFFERS = re.compile(r'(num_batches_tracked|relative_position_index)$')
+# Tags of timm's for weights that are tuned on ImageNet-1K after other data, or taught by a model that saw more.
+_MORE_THAN_1K = re.compile(r'(?<!mae_)ft_|in12k|jft|ssld|usi_')
 _SWIN_OUTPUT_NORMS = re.compile(
     r'norm\d\.|model\.hidden_states_norms\.'
 )  # added for detection, so no classifier has them
@@ -56,6 +58,21 @@ def take_pretrained_parts(config: dict[str, Any], module: str = '') -> Iterator[
                 yield from take_pretrained_parts(item, f'{module}.{name}'.lstrip('.'))
 
 
+def pretraining_of(sources: Sequence[str], declared: str | None) -> str | None:
+    """What these weights were trained on. A config may keep its base's word after it swaps the backbone."""
+    if not sources:
+        return 'none'
+    for source in sources:
+        name = timm_name(source)
+        if re.search(r'in2[12]k|microsoft/swin-(base|large)', name or source) and source.startswith('hf://'):
+            return 'ImageNet-22K'
+        if source.startswith('hf://facebook/dinov2'):
+            return 'LVD-142M'
+        if name and ('in1k' not in name or _MORE_THAN_1K.search(name.partition('.')[2])):
+            return f'the data of {name}'
+    return declared
+
+
 def without_pretrained(config: dict[str, Any]) -> dict[str, Any]:
     """A copy of a model config that loads no weights when it is built."""
     config = copy.deepcopy(config)
@@ -81,6 +98,8 @@ def load_part(detector: nn.Module, part: PretrainedPart, weights: Weights) -> No
     tensors = within if within or part.prefix else tensors
     if isinstance(module, TimmBackbone | HubBackbone) and not tensors.keys() & module.state_dict().keys():
         with as_input_error(f'The weights {weights.source} do not fit the {part.module}'):
+            if isinstance(module, TimmBackbone) and hasattr(detector, 'data_preprocessor') and module.out_indices:
+                module.fit_input(detector.data_preprocessor, weights.source)
             tensors = module.from_classifier(tensors)
     load_checked(module, tensors, weights.source, part.module or 'model', optional)
 
@@ -102,7 +121,12 @@ def load_detector(detector: nn.Module, weights: Weights, classes: Sequence[str],
             tensors[key] = current[key]
     load_checked(detector, tensors, weights.source, 'model')
     if weights.classes is None:
-        logger.warning('%s does not name its classes. Its heads are used only if their size fits.', weights.source)
+        if len(classes) > 1 and any(tensors[key] is weights.tensors[key] for key in class_rows.keys() & tensors.keys()):
+            raise InputError(
+                f'{weights.source} has rows for {len(classes)} classes and does not name them, so they could be in any '
+                f'order. Name them in load_from_classes, as in load_from_classes={list(classes)}.'
+            )
+        logger.info('%s does not name its classes. Rows for another number of them start untrained.', weights.source)
     elif fresh := [name for name in classes if normalize_name(name) not in map(normalize_name, weights.classes)]:
         logger.info('%s does not have the classes %s, which start untrained.', weights.source, listing(fresh))
 
@@ -134,7 +158,7 @@ def load_checked(
     module: nn.Module, tensors: Mapping[str, Tensor], source: str, target: str, optional: set[str] | None = None
 ) -> None:
     """Load tensors into a module, and refuse them if any is missing, has another shape or is from a deeper network."""
-    current = module.state_dict()
+    current = {key: value for key, value in module.state_dict().items() if not key.endswith(OPTIONAL_BUFFERS)}
     missing = [
         key
         for key, value in current.items()
@@ -153,7 +177,11 @@ def load_checked(
         raise InputError(
             f'The weights {source} do not fit the {target}: {"; ".join(found)}. Name weights of its architecture.'
         )
-    module.load_state_dict({key: tensors.get(key, value) for key, value in current.items()})
+    places = {name for name, part in module.named_modules() if isinstance(part, TimmBackbone)}
+    extras = {
+        key: tensors[key] for key in tensors if key.endswith(OPTIONAL_BUFFERS) and key.rpartition('.')[0] in places
+    }
+    module.load_state_dict({key: tensors.get(key, value) for key, value in current.items()} | extras)
     logger.debug('Loaded %d tensors from %s into the %s.', len(current.keys() & tensors.keys()), source, target)
 
 
