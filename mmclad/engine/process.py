@@ -1,5 +1,6 @@
 """Sets this process up for MMDetection, and puts it back afterwards. docs/commands.md lists what stays changed."""
 
+import io
 import logging
 import multiprocessing
 import os
@@ -46,7 +47,9 @@ def mmdetection_process(config: ConfigDict, device: torch.device, workers: int =
         for singleton in _SINGLETONS:
             stack.callback(_set_instances, singleton, dict(singleton._instance_dict))
         name = f'mmclad-{uuid.uuid4().hex}'
-        MMLogger.get_instance(name).handlers[:] = [logging.NullHandler()]
+        silent = logging.StreamHandler(io.StringIO())  # MMEngine's MLflow back end asks every handler for its stream
+        silent.setLevel(logging.CRITICAL + 1)
+        MMLogger.get_instance(name).handlers[:] = [silent]
         MMLogger.get_current_instance().setLevel(logging.INFO)
         import_components(config)
         reseed(config.seed)  # for parts that draw when they are built
@@ -92,7 +95,11 @@ def _restore_settings(stack: ExitStack) -> None:
     is_deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     stack.callback(torch.use_deterministic_algorithms, is_deterministic, warn_only=warn_only)
-    for module, name in ((torch.utils.deterministic, 'fill_uninitialized_memory'), (torch.backends.cudnn, 'benchmark')):
+    for module, name in (
+        (torch.utils.deterministic, 'fill_uninitialized_memory'),
+        (torch.backends.cudnn, 'benchmark'),
+        (torch.backends.cudnn, 'deterministic'),
+    ):
         stack.callback(setattr, module, name, getattr(module, name))
     stack.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True)
     stack.callback(cv2.setNumThreads, cv2.getNumThreads())

@@ -42,3 +42,23 @@ def test_wandb_gets_one_run_across_tasks_and_a_resume(scenes, tmp_path):
     logs = sorted(tmp_path.glob('run/logs/vis_data/wandb/offline-run-*/*.wandb'))
     assert [log.name for log in logs] == [f'run-{read(tmp_path / "run" / "results.json")["run"]["id"]}.wandb'] * 2
     assert b'continual/rain/mAP50' in logs[1].read_bytes()
+
+
+def test_mlflow_gets_one_run_across_tasks_and_a_resume(mmclad, scenes, tmp_path, monkeypatch):
+    monkeypatch.setenv('MLFLOW_DISABLE_TELEMETRY', 'true')
+    monkeypatch.delenv('MLFLOW_TRACKING_URI', raising=False)
+    monkeypatch.chdir(tmp_path)
+    mlflow = pytest.importorskip('mlflow')
+    pytest.importorskip('alembic')
+    train = with_backend(scenes, tmp_path / 'run', 'MLflowVisBackend')
+    train += ['scenario.tasks.1.name=road (wet)', 'scenario.order=["city","road (wet)"]']
+    assert mmclad(*train, PROBE_AT='step 1 0', PROBE_DO='SIGTERM').status == 143
+    done = mmclad(*train, 'checkpoint.keep=3')
+    assert done.status == 0, done.err
+
+    client = mlflow.MlflowClient(f'sqlite:///{tmp_path}/run/logs/vis_data/mlflow.db')
+    (run,) = client.search_runs([client.get_experiment_by_name('mmclad').experiment_id])
+    assert sorted(entry.step for entry in client.get_metric_history(run.info.run_id, 'loss')) == list(range(1, 11))
+    assert run.data.metrics['continual/road _wet_/mAP50'] == read(tmp_path / 'run/results.json')['matrix'][1][1]
+    assert sorted(file.path for file in client.list_artifacts(run.info.run_id)) == ['config.py', 'results.json']
+    assert [path.name for path in tmp_path.iterdir()] == ['run']
