@@ -44,6 +44,8 @@ def narrowed(model):
                 node['feedforward_channels'] = _WIDTH
             if model.type != 'DINO':  # its width is fixed in its code
                 node.update({key: _WIDTH for key, value in node.items() if value == 256})
+    if model.type in ('GFL', 'FCOS'):  # a group needs more than one value, on a map of one pixel too
+        model.bbox_head.norm_cfg = dict(type='GN', num_groups=2)
     if model.type == 'DINO':
         model.num_queries = 20
         model.dn_cfg.group_cfg.num_dn_queries = 4

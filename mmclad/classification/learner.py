@@ -13,7 +13,7 @@ from torch.nn import functional
 from mmclad.classification.classifier import Classifier
 from mmclad.classification.methods import Step, StreamBatch, StreamMethod, StreamRun
 from mmclad.classification.samples import Sample, images_of
-from mmclad.engine.method_set import set_up_methods
+from mmclad.engine.method_set import own_parameters, set_up_methods
 from mmclad.errors import InputError, as_input_error, listing
 from mmclad.registry import AUGMENTATIONS
 
@@ -47,6 +47,7 @@ class StreamLearner(nn.Module):
         set_up_methods(
             self.methods, StreamRun(self.model, classes, batch_size, self.methods, self._predict), states, seed
         )
+        self.method_parameters = own_parameters(self.methods, self.model)
         heads = [
             type(method).__name__ for method in self.methods if type(method).test_head is not StreamMethod.test_head
         ]

@@ -1,8 +1,11 @@
-"""Teaches MMEngine's ``Config`` the ``mmclad::`` prefix for bases, and files saved with a byte order mark."""
+"""Teaches MMEngine's ``Config`` the ``mmclad::`` prefix, stock configs beside ours, and byte order marks."""
 
+import tempfile
 from pathlib import Path
+from typing import Any
 
 PREFIX = 'mmclad::'
+_PIPELINES = {'train_pipeline', 'test_pipeline'}
 
 _package = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout beside it.
@@ -10,7 +13,7 @@ PACKAGED_CONFIGS = _package / 'configs' if (_package / 'configs').is_dir() else 
 
 
 def patch_config_loading() -> None:
-    """Replace the two methods of ``Config`` that find a base and copy a file for parsing."""
+    """Replace the methods of ``Config`` that find a base, copy a file for parsing, and read it."""
     from mmengine.config import Config
     from mmengine.config.utils import _get_external_cfg_base_path
     from mmengine.utils import get_installed_path
@@ -30,5 +33,40 @@ def patch_config_loading() -> None:
         copy = Path(temp_config_name)
         copy.write_text(copy.read_text('utf-8-sig'), 'utf-8')
 
+    stock_read = Config._file2dict
+    settled: dict[str, Any] = {}  # bases that are read already, without the keys that another base sets
+
+    def read(filename: str, *args: Any, **kwargs: Any) -> Any:
+        if filename in settled:
+            return settled.pop(filename)
+        try:
+            return stock_read(filename, *args, **kwargs)
+        except KeyError as error:
+            if 'Duplicate key' not in str(error):
+                raise
+        with tempfile.TemporaryDirectory() as folder:
+            copy = str(Path(folder, Path(filename).name))
+            copy_for_parsing(filename, copy)
+            Config._pre_substitute_base_vars(copy, copy)
+            paths = [base_path(base, str(Path(filename).absolute()))[0] for base in Config._get_base_files(copy)]
+        bases = {path: read(path, *args, **kwargs) for path in paths}
+        _settle({path: content for path, (content, *_) in bases.items()})
+        settled.update(bases)
+        try:
+            return stock_read(filename, *args, **kwargs)
+        finally:
+            settled.clear()
+
+    Config._file2dict = staticmethod(read)
     Config._get_cfg_path = staticmethod(base_path)
     Config._substitute_predefined_vars = staticmethod(copy_for_parsing)
+
+
+def _settle(bases: dict[str, dict[str, Any]]) -> None:
+    """Where a packaged base and another one both set a key, ours counts. A model keeps its own pipelines, though."""
+    ours = [keys for path, keys in bases.items() if Path(path).resolve().is_relative_to(PACKAGED_CONFIGS.resolve())]
+    others = [keys for keys in bases.values() if not any(keys is packaged for packaged in ours)]
+    for packaged in ours:
+        for other in others:
+            for key in packaged.keys() & other.keys():
+                del (packaged if key in _PIPELINES else other)[key]

@@ -2,12 +2,14 @@
 
 import torch
 import torchvision
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from mmclad.compat.extension import MissingOpError
 
 __all__ = [
+    'ms_deform_attn_backward',
+    'ms_deform_attn_forward',
     'nms',
     'roi_align_backward',
     'roi_align_forward',
@@ -18,6 +20,11 @@ __all__ = [
 
 _AVERAGE_POOLING = 1
 _LINEAR_DECAY, _GAUSSIAN_DECAY = 1, 2
+
+
+def is_compiled_op(module: nn.Module) -> bool:
+    """Whether a module is one of ``mmcv.ops``, whose kernels take neither bfloat16 nor channels last."""
+    return any(kind.__module__.startswith('mmcv.ops.') for kind in type(module).__mro__)
 
 
 def _widen(boxes: Tensor, offset: int) -> Tensor:
@@ -124,3 +131,33 @@ def sigmoid_focal_loss_backward(
         logits = logits.detach().requires_grad_()
         loss = _focal_loss(logits, labels, class_weight, gamma, alpha)
         grad_input.copy_(torch.autograd.grad(loss.sum(), logits)[0])
+
+
+def ms_deform_attn_forward(
+    value: Tensor, shapes: Tensor, level_starts: Tensor, locations: Tensor, weights: Tensor, im2col_step: int
+) -> Tensor:
+    """Deformable attention. mmcv has it in plain torch, and uses that only on a CPU."""
+    from mmcv.ops.multi_scale_deform_attn import multi_scale_deformable_attn_pytorch  # which imports this module
+
+    return multi_scale_deformable_attn_pytorch(value, shapes, locations, weights)
+
+
+def ms_deform_attn_backward(
+    value: Tensor,
+    shapes: Tensor,
+    level_starts: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    grad_output: Tensor,
+    grad_value: Tensor,
+    grad_locations: Tensor,
+    grad_weights: Tensor,
+    im2col_step: int,
+) -> None:
+    """Write the gradients of deformable attention's three inputs."""
+    with torch.enable_grad():
+        value, locations, weights = (tensor.detach().requires_grad_() for tensor in (value, locations, weights))
+        output = ms_deform_attn_forward(value, shapes, level_starts, locations, weights, im2col_step)
+        gradients = torch.autograd.grad(output, (value, locations, weights), grad_output)
+    for target, gradient in zip((grad_value, grad_locations, grad_weights), gradients, strict=True):
+        target.copy_(gradient)

@@ -37,7 +37,8 @@ _DEFAULTS: dict[str, Any] = dict(
 _STREAM_DEFAULTS: dict[str, Any] = dict(augmentations=[], train_cfg=dict(max_epochs=1))
 # What stock MMDetection configs set, and the engine decides here.
 _LOADER_KEYS = ('dataset', 'sampler', 'batch_sampler', 'persistent_workers', 'drop_last', 'pin_memory')
-_REPLACED_KEYS = dict(train_cfg=('type', 'val_interval'), train_dataloader=_LOADER_KEYS, test_dataloader=_LOADER_KEYS)
+_LOOP_KEYS = ('type', 'val_begin', 'val_interval', 'dynamic_intervals')
+_REPLACED_KEYS = dict(train_cfg=_LOOP_KEYS, train_dataloader=_LOADER_KEYS, test_dataloader=_LOADER_KEYS)
 _IGNORING_ASSIGNERS = ('ApproxMaxIoUAssigner', 'ATSSAssigner', 'MaxIoUAssigner')
 _SIZING_KEYS = {'scale', 'scales', 'scale_factor', 'img_scale', 'size', 'crop_size', 'transforms'}
 # A run may be resumed with other values for these, since they do not change what it learns.
@@ -146,13 +147,14 @@ def experiment_of(config: ConfigDict, path: Path, options: Mapping[str, Any] | N
         for unused in ('train_pipeline', 'test_pipeline'):  # a detection scenario brings them
             config.pop(unused, None)
     _fill_in(config, defaults)
-    _drop_replaced_keys(config)
+    _take_over_stock_keys(config)
     apply_options(config, options or {})
     for dotted, value in (options or {}).items():  # a value may be a whole section, with keys of its own
         _refuse_misspellings(
             reduce(lambda inner, key: {key: inner}, dotted.split('.')[::-1], value), '', '--cfg-options'
         )
     _fill_in(config, defaults)  # an option may have replaced a whole section
+    _average_in_place_of_ema(config)
     settings = _validate(config, path)
     settings.scenario.data_root = str(portable_path(settings.scenario.data_root).absolute())
     config.update(ConfigDict(settings.model_dump(exclude_none=True)))
@@ -177,16 +179,47 @@ def _fill_in(config: dict[str, Any], defaults: dict[str, Any]) -> None:
             _fill_in(config[key], default)
 
 
-def _drop_replaced_keys(config: ConfigDict) -> None:
-    if 'dataset' in (config.get('train_dataloader') or {}):
-        logger.warning('train_dataloader.dataset is not used: the images come from scenario, through train_pipeline.')
+def _take_over_stock_keys(config: ConfigDict) -> None:
+    """Give the keys of a stock config the form that they have here, and drop those that the engine decides."""
+    if isinstance(config.get('checkpoint'), str):  # the zoo's name for the address of a backbone's weights
+        del config['checkpoint']
+    if dataset := (config.get('train_dataloader') or {}).get('dataset'):
+        logger.info('train_dataloader.dataset is not used: the images come from scenario, through train_pipeline.')
+    _complete_pipeline(config, dataset or {})
     if (config.get('auto_scale_lr') or {}).get('enable'):
         raise InputError('auto_scale_lr is not supported. The batch size is global: set the learning rate to suit it.')
-    if 'randomness' in config:
-        logger.warning('randomness is not used: set seed, or pass --seed.')
+    if (seed := (config.get('randomness') or {}).get('seed')) is not None:
+        config.setdefault('seed', seed)
     for section, keys in _REPLACED_KEYS.items():
         for key in (*keys, '_scope_') if isinstance(config.get(section), dict) else ():
             config[section].pop(key, None)
+
+
+def _complete_pipeline(config: ConfigDict, dataset: Mapping[str, Any]) -> None:
+    """With ``MultiImageMixDataset``, the steps that load an image are those of the dataset within it."""
+    steps = config.get('train_pipeline') or dataset.get('pipeline') or []
+    if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
+        return  # the schema will refuse it
+    while inner := dataset.get('dataset'):
+        dataset = inner
+        if not any(str(step.get('type')).endswith('LoadImageFromFile') for step in steps):
+            steps = [*dataset.get('pipeline', ()), *steps]
+    if steps and steps[0].get('type') == 'Mosaic':  # a packaged schedule has replaced the loader, with that dataset
+        steps = [dict(type='LoadImageFromFile'), dict(type='LoadAnnotations'), *steps]
+    if steps:
+        config.train_pipeline = steps
+
+
+def _average_in_place_of_ema(config: ConfigDict) -> None:
+    """``EMAHook`` acts when MMEngine scores and saves, which it never does here."""
+    hooks, methods = config.custom_hooks, config.methods
+    if config.get('stream') is not None or not (isinstance(hooks, list) and isinstance(methods, list)):
+        return
+    if averaging := [hook for hook in hooks if isinstance(hook, dict) and hook.get('type') == 'EMAHook']:
+        logger.info('The method WeightAveraging takes the place of EMAHook.')
+        config.custom_hooks = [hook for hook in hooks if hook not in averaging]
+        if not any(isinstance(method, dict) and method.get('type') == 'WeightAveraging' for method in methods):
+            config.methods = [ConfigDict(type='WeightAveraging'), *methods]
 
 
 def _validate(config: ConfigDict, path: Path) -> Settings:

@@ -1,12 +1,14 @@
 """Frames as an MMDetection dataset: any list of them, or a scenario's domains."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
-from mmengine.dataset import BaseDataset
+from mmengine.dataset import BaseDataset, Compose
 
-from mmclad.config.schema import SplitName
+from mmclad.config.schema import SplitName, as_list
 from mmclad.datasets.domains import read_domains
 from mmclad.datasets.frames import Frame, distinct_frames
 from mmclad.datasets.samplers import SampleKey, seeded_position
@@ -49,6 +51,22 @@ class FrameDataset(BaseDataset):
         """The labels in a frame, for MMEngine's ``ClassBalancedDataset``."""
         return self.data_list[idx].labels[~self.data_list[idx].crowd].tolist()
 
+    def prepare_data(self, idx: int) -> PackedImage | None:
+        """Run the pipeline. ``Mosaic`` and ``MixUp`` are handed other frames, as ``MultiImageMixDataset`` does it."""
+        steps = self.pipeline.transforms
+        results = self.get_data_info(idx)
+        for step in steps:
+            if _mixes(step):
+                loaded = _Loaded(self, Compose(list(takewhile(lambda step: not _mixes(step), steps))))
+                others = [loaded[index] for index in as_list(step.get_indexes(loaded))]
+                if None in others:
+                    return None
+                results['mix_results'] = others
+            if (results := step(results)) is None:
+                return None
+            results.pop('mix_results', None)
+        return results
+
     def __getitem__(self, index: int | SampleKey) -> PackedImage:
         position = seeded_position(index)
         # A pipeline may reject what it drew, such as a crop that has no box.
@@ -63,6 +81,24 @@ class FrameDataset(BaseDataset):
             if attempt % _TRIES_PER_IMAGE == 0 and not self.test_mode:
                 position = np.random.randint(len(self))
         raise InputError(f'The pipeline keeps rejecting images, last {frame.path}. Loosen its crops and filters.')
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """A dataset's frames after the steps that come before any mixing."""
+
+    dataset: FrameDataset
+    steps: Compose
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> dict[str, Any] | None:
+        return self.steps(self.dataset.get_data_info(index))
+
+
+def _mixes(step: Callable[..., Any]) -> bool:
+    return hasattr(step, 'get_indexes') and not hasattr(step, 'results_cache')
 
 
 @DATASETS.register_module()

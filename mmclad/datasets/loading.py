@@ -24,10 +24,6 @@ def build_pipeline(steps: Sequence[Any], is_training: bool, is_fast: bool) -> Tr
     for step in pipeline.transforms:
         if isinstance(step, LoadAnnotations):  # stock configs load masks for heads that mmclad does not train
             step.with_mask = step.with_seg = False
-        elif hasattr(step, 'get_indexes') and not hasattr(step, 'results_cache'):
-            raise InputError(
-                f'{type(step).__name__} needs a dataset that hands it other images. Use CachedMosaic or CachedMixUp.'
-            )
     if is_fast:
         tune_pipeline(pipeline, keeps_pixels=not is_training)  # scores must be those of stock MMDetection
     return pipeline.transforms

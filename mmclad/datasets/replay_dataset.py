@@ -1,9 +1,10 @@
 """Joins a memory and unlabelled images to a dataset, and marks where each image is from."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mmengine.dataset import Compose
 from torch.utils.data import Dataset
 
 from mmclad.datasets.frame_dataset import PackedImage
@@ -52,6 +53,12 @@ class ReplayDataset(Dataset[PackedImage]):
         for source in self._sources:
             source.pipeline = pipeline
         self._separate_pipelines()
+
+    def update_skip_type_keys(self, skipped: Sequence[str]) -> None:
+        """Leave out the transforms of these types from now on, as ``YOLOXModeSwitchHook`` asks."""
+        for source in self._sources:
+            kept = [step for step in source.pipeline.transforms if type(step).__name__ not in skipped]
+            source.pipeline = Compose(kept)
 
     def _separate_pipelines(self) -> None:
         """``CachedMosaic`` and ``CachedMixUp`` keep images, and would paste one source's into another's."""

@@ -87,7 +87,8 @@ class TaskMaker:
         keys = [[SampleKey(position, derive_seed(seed, position))] for position in positions]
         with iterate(build_loader(dataset, keys, workers=0)) as batches:
             for batch in batches:
-                data = self.detector.data_preprocessor(pseudo_collate(batch), True)
+                # Augmentations of whole batches, such as YOLOX's, work only within a Runner's loop.
+                data = self.detector.data_preprocessor(pseudo_collate(batch), training=False)
                 data['data_samples'][0].set_metainfo(dict(replayed=False))
                 yield Batch.of_samples(data['inputs'], data['data_samples'])
                 self.on_images(1)

@@ -15,6 +15,7 @@ from mmclad.config.schema import ScenarioSpec
 from mmclad.datasets.loading import Transforms, build_loader, build_pipeline
 from mmclad.detection.first_task import borrow_first_task
 from mmclad.detection.inference import Inference
+from mmclad.detection.learner import YOLOXStateHook
 from mmclad.detection.method_setup import detection_methods
 from mmclad.detection.plans import DetectionPlan, plan_kind
 from mmclad.detection.scorer import Scorer
@@ -169,7 +170,7 @@ class DetectionTrainer(Trainer[DetectionPlan]):
             reads_late=is_tuned_gpu,
         )
         learner = MODELS.build(dict(type='mmclad.DetectionLearner', detector=self.model, methods=self.methods))
-        self.run_steps(learner, self._loader(pinned=is_tuned_gpu), loop)
+        self.run_steps(learner, self._loader(pinned=is_tuned_gpu), loop, [YOLOXStateHook(self.model)])
         gc.collect()  # a Runner is full of cycles, and its DDP wrapper must be gone before the next one is made
 
     def _loader(self, pinned: bool) -> DataLoader:

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from mmdet.models import BaseRoIExtractor, BBoxHead
+from mmdet.models import BaseRoIExtractor, BBoxHead, TOODHead
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmengine.optim import OptimWrapper
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mmclad.compat.ops import is_compiled_op
 from mmclad.speedups.bfloat16 import gains_from_amp
 
 
@@ -35,19 +36,26 @@ def with_amp(optim_wrapper: dict[str, Any], device: torch.device) -> dict[str, A
 
 
 def keep_boxes_in_float32(detector: nn.Module) -> None:
-    """Keep anchors and RoIs out of the features' type, since in bfloat16 1101 to 1107 are all 1104."""
+    """Keep anchors and RoIs out of the features' type, since in bfloat16 1101 to 1107 are all 1104.
+
+    mmcv's ops run in float32 too: their kernels have no bfloat16, and most of them take positions.
+    """
     for name, module in detector.named_modules():
-        if isinstance(module, nn.Linear) and name.startswith('network.') and 'bbox' in name:  # a HubDetector's
-            module.forward = partial(_linear_in_float32, module)  # type: ignore[method-assign]
+        is_hub_box_layer = isinstance(module, nn.Linear) and name.startswith('network.') and 'bbox' in name
+        if isinstance(module, TOODHead):  # it calls an op as a function
+            module.deform_sampling = partial(_in_float32, module, 'deform_sampling')
+        if is_hub_box_layer or is_compiled_op(module):
+            module.forward = partial(_in_float32, module, 'forward')  # type: ignore[method-assign]
         elif isinstance(module, BaseRoIExtractor):
             module.register_forward_pre_hook(lambda module, inputs: _to_float32(inputs))
         elif isinstance(module, BaseDenseHead | BBoxHead):
             module.register_forward_hook(lambda module, inputs, outputs: _to_float32(outputs))
 
 
-def _linear_in_float32(layer: nn.Linear, features: Tensor) -> Tensor:
-    with torch.autocast(features.device.type, enabled=False):
-        return nn.Linear.forward(layer, features.float())
+def _in_float32(module: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
+    device = next(leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+    with torch.autocast(device.type, enabled=False):
+        return getattr(type(module), method)(module, *_to_float32(args), **_to_float32(kwargs))
 
 
 def _to_float32(nested: Any) -> Any:

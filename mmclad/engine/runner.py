@@ -14,6 +14,7 @@ from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 from mmengine.visualization import Visualizer
 from torch import nn
+from torch.optim import SGD
 
 from mmclad.config.schema import TuningSpec, as_list
 from mmclad.engine.distributed import Ranks
@@ -45,6 +46,8 @@ class ManagedRunner(Runner):
         """``config`` has MMEngine's sections, and ``loop`` is the config of a ``StepLoop``."""
         self._ranks = ranks
         sections = copy.deepcopy(config)  # MMEngine changes the configs that it is given
+        # A CPU's kernels are made deterministic in any case.
+        is_deterministic = ranks.device.type == 'cuda' and (config.get('randomness') or {}).get('deterministic', False)
         with as_input_error('Cannot set up training'):
             tune_optimizer(sections.optim_wrapper, tuning, ranks.device)
             super().__init__(
@@ -60,7 +63,7 @@ class ManagedRunner(Runner):
                 log_processor={**(sections.get('log_processor') or {}), 'by_epoch': False},
                 visualizer=dict(type=Visualizer),
                 default_scope=config.default_scope,
-                randomness=dict(seed=config.seed),
+                randomness=dict(seed=config.seed, deterministic=is_deterministic),
                 experiment_name=uuid.uuid4().hex[:8],
                 cfg=Config(copy.deepcopy(config), format_python_code=False),
             )
@@ -97,6 +100,9 @@ class ManagedRunner(Runner):
         """Take up the state that ``train_from`` was given. The Runner calls this once the optimizer exists."""
         if self._state:
             self.optim_wrapper.load_state_dict(self._state['optimizer'])
+            if isinstance(optimizer := self.optim_wrapper.optimizer, SGD):  # an earlier release stored it as fused
+                for group in optimizer.param_groups:
+                    group['fused'] = None
             for scheduler, state in zip(self.param_schedulers or [], self._state['schedulers'], strict=True):
                 scheduler.load_state_dict(state)
             self.call_hook('after_load_checkpoint', checkpoint=self._state['hooks'])

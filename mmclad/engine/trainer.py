@@ -1,15 +1,17 @@
 """The skeleton that both tracks train on. It only loops: hooks score, save, log and stop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, Generic, TypeVar
 
+from mmengine.hooks import Hook
 from torch import nn
 
 from mmclad.config.experiment import Experiment
 from mmclad.engine.clock import Clock
 from mmclad.engine.distributed import Ranks
+from mmclad.engine.method_set import check_layers_are_saved, check_loadable, stored_state
 from mmclad.engine.plan import Plan
 from mmclad.engine.process import to_device
 from mmclad.engine.resuming import newest_checkpoint, resumed_record
@@ -68,15 +70,18 @@ class Trainer(ABC, Generic[TrackPlan]):
                 self.start = self.first_checkpoint()
         with self.ranks.sharing_errors():
             self.restore(self.start)
+        check_loadable(self.methods, self.method_states())
         self.start.state_dict, self.start.methods = {}, []  # the model and the methods have their copies now
         self.task, self.scores = self.start.task, self.start.scores
         self.clock = Clock(self.start.seconds, self.start.times)
 
-    def run_steps(self, learner: nn.Module, loader: Any, loop: dict[str, Any]) -> None:
-        """Let a new Runner train to the end of a loop, with our hooks."""
+    def run_steps(self, learner: nn.Module, loader: Any, loop: dict[str, Any], hooks: Sequence[Hook] = ()) -> None:
+        """Let a new Runner train to the end of a loop, with our hooks and these."""
+        with self.ranks.sharing_errors():
+            check_layers_are_saved(self.methods)
         config, amp = self.experiment.config, self.experiment.uses_amp
         self.runner = ManagedRunner(config, learner, loader, loop, self.ranks, amp, self.settings.tuning)
-        self.runner.train_from(self.start.training, self.hooks)
+        self.runner.train_from(self.start.training, [*self.hooks, *hooks])
         self.runner, self.start.training = None, {}
 
     def end_task(self) -> None:
@@ -118,7 +123,7 @@ class Trainer(ABC, Generic[TrackPlan]):
 
     def method_states(self) -> list[dict[str, Any]]:
         """For a checkpoint: the state of each method."""
-        return [method.state_dict() for method in self.methods]
+        return [stored_state(method, method.state_dict()) for method in self.methods]
 
     def final_model(self) -> nn.Module:
         """What goes into ``model.pth``."""

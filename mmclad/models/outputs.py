@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
-from mmdet.models import BaseDetector, BBoxHead
+from mmdet.models import AnchorHead, BaseDetector, BBoxHead, CascadeRoIHead, DIIHead, StandardRoIHead
 from torch import Tensor, nn
+from torch.nn import functional
 
 from mmclad.speedups.rcnn.extractor import NO_IMAGE
 
@@ -87,10 +88,28 @@ def parts_of(detector: BaseDetector) -> set[Part]:
     present: dict[Part, Any] = dict(
         backbone=getattr(detector, 'backbone', None) is not None,
         neck=getattr(detector, 'neck', None) is not None,
-        rpn=getattr(detector, 'rpn_head', None) is not None,
-        roi=roi_stages(detector),
+        rpn=isinstance(getattr(detector, 'rpn_head', None), AnchorHead),
+        roi=_has_plain_stages(detector),
     )
     return {part for part, has in present.items() if has}
+
+
+def _has_plain_stages(detector: BaseDetector) -> bool:
+    """Whether each box head gives one row of scores and of deltas for the pooled features of a RoI."""
+    stages = roi_stages(detector)
+    if not stages or all(isinstance(head, DIIHead) for _, head in stages):
+        return bool(stages)
+    forward = type(detector.roi_head)._bbox_forward if hasattr(detector.roi_head, '_bbox_forward') else None
+    is_plain = forward in (StandardRoIHead._bbox_forward, CascadeRoIHead._bbox_forward)
+    return is_plain and all(isinstance(head, BBoxHead) for _, head in stages)
+
+
+def _stage_outputs(box_head: nn.Module, rois: Tensor, given: Sequence[Tensor]) -> StageOutputs:
+    logits, deltas = given[:2]
+    if isinstance(box_head, DIIHead):  # Sparse R-CNN's has a row for each image, and a sigmoid for each class
+        logits = functional.pad(logits.flatten(0, 1), (0, 1))
+        deltas = deltas.flatten(0, 1)
+    return StageOutputs(rois, logits, deltas).without_padding()
 
 
 @contextmanager
@@ -109,7 +128,9 @@ def recording(detector: BaseDetector, parts: set[Part]) -> Iterator[Outputs]:
             after(detector.rpn_head, lambda _, maps: vars(outputs).update(objectness=maps[0], rpn_deltas=maps[1]))
         for extractor, box_head in roi_stages(detector) if 'roi' in parts else ():
             after(extractor, lambda inputs, _: rois.append(inputs[1]))
-            after(box_head, lambda _, scores: outputs.stages.append(StageOutputs(rois[-1], *scores).without_padding()))
+            after(
+                box_head, lambda _, given, head=box_head: outputs.stages.append(_stage_outputs(head, rois[-1], given))
+            )
         yield outputs
 
 
@@ -120,7 +141,13 @@ def outputs_on(detector: BaseDetector, inputs: Tensor, rois: Sequence[Tensor], p
         features = detector.backbone(inputs) if parts == {'backbone'} else detector.extract_feat(inputs)
         if 'rpn' in parts:
             detector.rpn_head(features)
+        queries = None
         for (extractor, box_head), boxes in zip(roi_stages(detector), rois, strict=False):
             pooled = extractor(features[: extractor.num_inputs], boxes)
-            box_head(detector.roi_head.shared_head(pooled) if detector.roi_head.with_shared_head else pooled)
+            if isinstance(box_head, DIIHead):  # each of its RoIs comes with a vector, which the stages hand on
+                if queries is None:
+                    queries = detector.rpn_head.init_proposal_features.weight.repeat(len(inputs), 1, 1)
+                queries = box_head(pooled, queries)[2]
+            else:
+                box_head(detector.roi_head.shared_head(pooled) if detector.roi_head.with_shared_head else pooled)
     return outputs

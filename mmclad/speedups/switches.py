@@ -5,8 +5,10 @@ import platform
 from typing import Any
 
 import torch
+from mmdet.models import BaseDetector, RPNHead
 from torch import nn
 
+from mmclad.compat.ops import is_compiled_op
 from mmclad.config.schema import TuningSpec
 from mmclad.speedups.attention import FusedWindowMSA
 from mmclad.speedups.compiling import compile_training
@@ -18,7 +20,7 @@ from mmclad.speedups.roi_align import SummedRoIAlign
 from mmclad.speedups.swapping import swap_forward
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_FUSABLE = ('SGD', 'Adam', 'AdamW')
+_FUSABLE = ('Adam', 'AdamW')
 
 
 def tune_process(spec: TuningSpec) -> None:
@@ -39,7 +41,7 @@ def tune_model(model: Any, spec: TuningSpec, device: torch.device) -> Any:
     if device.type == 'cpu' and spec.cpu:
         for tuned in (MatrixConv2d, FoldingResNet, SummedRoIAlign):
             swap_forward(model, tuned)
-        if rpn := getattr(model, 'rpn_head', None):
+        if isinstance(rpn := getattr(model, 'rpn_head', None), RPNHead):
             _suppress_by_level(rpn.test_cfg, (model.train_cfg or {}).get('rpn_proposal'))
     elif is_tuned_gpu:
         tune_features_for_gpu(model, 'inductor' if spec.compile else None)
@@ -56,15 +58,20 @@ def tune_features_for_gpu(model: nn.Module, compiler: str | None) -> None:
     """The GPU's fast paths for the backbone and neck. ``compiler`` is a back end of ``torch.compile``."""
     swap_forward(model, FusedWindowMSA)
     for part in filter(None, (getattr(model, name, None) for name in ('backbone', 'neck'))):
-        part.to(memory_format=torch.channels_last)
+        if not any(map(is_compiled_op, part.modules())):  # such as DCN, whose kernel reads plain memory
+            part.to(memory_format=torch.channels_last)
         if compiler:
             compile_training(part, compiler)
-    if neck := getattr(model, 'neck', None):
-        neck.register_forward_hook(lambda _, __, maps: tuple(level.contiguous() for level in maps))  # for mmcv's ops
+    if isinstance(model, BaseDetector) and not hasattr(model, 'network'):  # mmcv's RoIAlign reads plain memory too
+        last = model.neck if model.with_neck else model.backbone
+        last.register_forward_hook(lambda _, __, maps: tuple(level.contiguous() for level in maps))
 
 
 def tune_optimizer(optim_wrapper: dict[str, Any], spec: TuningSpec, device: torch.device) -> None:
     """Ask for the fused optimizer, unless the config chooses an implementation itself."""
     optimizer = optim_wrapper['optimizer']
-    if spec.is_on(device.type) and optimizer.get('type') in _FUSABLE and 'foreach' not in optimizer:
+    if optimizer.get('type') == 'SGD':
+        # Fused, it fails if a weight's first gradient comes late, and after an overflow its momentum is stray memory.
+        optimizer.pop('fused', None)
+    elif spec.is_on(device.type) and optimizer.get('type') in _FUSABLE and 'foreach' not in optimizer:
         optimizer.setdefault('fused', True)

@@ -5,6 +5,8 @@ import torch
 from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
 
 from mmclad.compat.extension import MissingOpError, uses_stand_in
+from mmclad.engine.mixed_precision import keep_boxes_in_float32
+from mmclad.speedups.switches import tune_features_for_gpu
 
 ops = pytest.importorskip('mmcv.ops')
 
@@ -60,3 +62,37 @@ def test_another_op_is_named_when_it_is_called():
     layer = ops.DeformConv2dPack(2, 2, 3, padding=1)
     with pytest.raises(MissingOpError, match=r'deform_conv_forward.*compiled mmcv'):
         layer(torch.ones(1, 2, 4, 4))
+
+
+def test_the_deformable_attention_that_mmcv_calls_on_a_gpu_reads_the_right_cells():
+    from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
+
+    value = torch.tensor([1.0, 2, 3, 4], dtype=torch.float64).view(1, 4, 1, 1).requires_grad_()  # a map of 2 x 2
+    places = torch.tensor([[0.4, 0.3], [0.7, 0.6]], dtype=torch.float64).view(1, 1, 1, 1, 2, 2).requires_grad_()
+    weights = torch.tensor([0.25, 0.75], dtype=torch.float64).view(1, 1, 1, 1, 2).requires_grad_()
+
+    def attend(value, places, weights):
+        shapes, starts = torch.tensor([[2, 2]]), torch.tensor([0])
+        return MultiScaleDeformableAttnFunction.apply(value, shapes, starts, places, weights, 64)
+
+    # Between the cells' centres, the map is 1 + 2 (x - 0.25) + 4 (y - 0.25).
+    assert attend(value, places, weights).item() == pytest.approx(0.25 * 1.5 + 0.75 * 3.3)
+    assert torch.autograd.gradcheck(attend, (value, places, weights))
+
+
+def test_in_mixed_precision_mmcvs_ops_are_given_float32():
+    attention = ops.MultiScaleDeformableAttention(8, num_heads=1, num_levels=1, dropout=0)
+    query = torch.randn(4, 1, 8).bfloat16()
+    places = dict(reference_points=torch.rand(1, 4, 1, 2), spatial_shapes=torch.tensor([[2, 2]]))
+    plain = attention(query.float(), **places)
+    keep_boxes_in_float32(attention)
+    with torch.autocast('cpu', torch.bfloat16):
+        assert attention(query, **places).equal(plain)
+
+
+def test_on_a_gpu_a_part_with_mmcvs_ops_keeps_plain_memory():
+    model = torch.nn.Module()
+    model.backbone = torch.nn.Sequential(ops.DeformConv2dPack(4, 4, 3))
+    model.neck = torch.nn.Conv2d(4, 4, 3)
+    tune_features_for_gpu(model, compiler=None)
+    assert (model.backbone[0].weight.is_contiguous(), model.neck.weight.is_contiguous()) == (True, False)

@@ -73,7 +73,7 @@ def test_suppressing_by_level_gives_the_same_proposals():
     assert torch.equal(ours.bboxes, theirs.bboxes)
 
 
-@pytest.mark.parametrize('config', [dict(type='SGD', momentum=0.9), dict(type='Adam'), dict(type='AdamW')])
+@pytest.mark.parametrize('config', [dict(type='Adam'), dict(type='AdamW')])
 def test_a_fused_optimizer_takes_the_same_steps(config):
     fused, moved = dict(optimizer=dict(config)), []
     tune_optimizer(fused, TuningSpec(), CPU)
@@ -86,6 +86,18 @@ def test_a_fused_optimizer_takes_the_same_steps(config):
             optimizer.step()
         moved.append(weight)
     assert_near(*moved, tolerance=1e-6)
+
+
+@pytest.mark.parametrize('asked', [{}, dict(fused=True)])
+def test_sgd_gives_a_weight_whose_first_gradient_comes_late_its_plain_momentum(asked):
+    wrapper = dict(optimizer=dict(type='SGD', lr=1, momentum=0.5, **asked))
+    tune_optimizer(wrapper, TuningSpec(), CPU)
+    early, late = (torch.zeros(1, requires_grad=True) for _ in range(2))
+    optimizer = getattr(torch.optim, wrapper['optimizer'].pop('type'))([early, late], **wrapper['optimizer'])
+    for weight in (early, late, late):
+        weight.grad = torch.ones(1)
+        optimizer.step()
+    assert late.item() == -1 - 1.5
 
 
 def test_a_run_without_tuning_learns_the_same(mmclad, scenes, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 from mmclad.detection.method_tasks import TaskMaker
 from mmclad.detection.trainer import DetectionTrainer
 from mmclad.engine.hooks import TrainerHook
-from mmclad.engine.method_set import seeded
+from mmclad.engine.method_set import check_loadable, restore_state, seeded, stored_state
 from mmclad.engine.runner import ManagedRunner
 from mmclad.errors import InputError
 from mmclad.methods import Method, Task
@@ -63,7 +63,9 @@ class MethodsHook(TrainerHook[DetectionTrainer]):
         trainer, held_out = self.trainer, self._task_maker('finishing').held_out()
         rows = {name: row for method in self._seeded('rows') for name, row in method.extra_rows(held_out).items()}
         trainer.results['extra_rows'] = rows
-        states = [(type(method).__name__, method.bequest()) for method in self._seeded('bequest')]
+        bequests = [stored_state(method, method.bequest()) for method in self._seeded('bequest')]
+        trainer.ranks.on_main(lambda: check_loadable(trainer.methods, bequests))
+        states = [(type(method).__name__, state) for method, state in zip(trainer.methods, bequests, strict=True)]
         trainer.ranks.on_main(lambda: write_method_states(trainer.folder.methods, states))
         trainer.ranks.on_main(self._tidy)
 
@@ -83,7 +85,8 @@ class MethodsHook(TrainerHook[DetectionTrainer]):
         for method in self._seeded('inherit'):
             names = [name for name, _ in states]
             name = type(method).__name__
-            method.inherit(states.pop(names.index(name))[1] if name in names else {}, parent.path)
+            stored = states.pop(names.index(name))[1] if name in names else {}
+            restore_state(method, stored, lambda state, method=method: method.inherit(state, parent.path))  # type: ignore[misc]
 
     def _with_tasks(self, call: str, status: str) -> Iterator[tuple[Method, Task]]:
         trainer, maker = self.trainer, self._task_maker(f'{self.trainer.title}: {status}')

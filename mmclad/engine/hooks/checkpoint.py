@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from mmclad.engine.hooks.base import TrainerHook
+from mmclad.engine.method_set import check_loadable
 from mmclad.engine.runner import ManagedRunner
 from mmclad.engine.trainer import Trainer
 from mmclad.models.weights.files import cpu_state
@@ -46,6 +47,7 @@ class RunCheckpointHook(TrainerHook[Trainer]):
         methods = trainer.method_states()  # on every rank, since a method may gather its state from all
         with trainer.ranks.sharing_errors():
             if trainer.ranks.is_main:
+                check_loadable(trainer.methods, methods)
                 step, training = trainer.training_state()
                 progress = trainer.task, step, trainer.scores, trainer.clock.seconds, trainer.clock.times
                 trainer.checkpoints.save(Checkpoint(*progress, cpu_state(trainer.model), training, methods))
