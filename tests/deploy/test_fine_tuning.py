@@ -176,6 +176,12 @@ def test_a_cached_model_without_a_processor_opens_offline(hub, monkeypatch):
     assert locate(online.weights) == weights_file
 
 
+def test_a_mirror_that_gives_a_bare_404_for_a_missing_file_will_do(hub, monkeypatch):
+    send = Hub.send_header
+    monkeypatch.setattr(Hub, 'send_header', lambda self, name, text: name == 'X-Error-Code' or send(self, name, text))
+    assert open_public_model('hf://owner/tiny').size == (96, 64)
+
+
 def test_the_hubs_own_timeout_counts(hub, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, 'HF_HUB_ETAG_TIMEOUT', 0.1)
     monkeypatch.setattr(Hub, 'do_HEAD', lambda handler: time.sleep(1))

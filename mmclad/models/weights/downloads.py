@@ -5,6 +5,7 @@ import logging
 import re
 import shutil
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import quote, unquote, urlparse
@@ -144,6 +145,9 @@ def _from_hub(source: str, download: bool) -> Path | None:
             raise NoSuchFile(f'{_HUB}{repository} has no file {file}.') from error
         raise _not_fetched(source, huggingface_hub.constants.HF_HUB_CACHE, error) from error
     except Exception as error:  # its HTTP client, and so its exceptions, differ between releases
+        if getattr(getattr(error, 'response', None), 'status_code', None) == HTTPStatus.NOT_FOUND:
+            # A mirror does not say whether it lacks the model or the file.
+            raise NoSuchFile(f'The Hub has no file {file} for {_HUB}{repository}. Check the name.') from error
         raise _not_fetched(source, huggingface_hub.constants.HF_HUB_CACHE, error) from error
 
 
