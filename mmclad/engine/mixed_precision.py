@@ -45,7 +45,7 @@ def keep_boxes_in_float32(detector: nn.Module) -> None:
         if isinstance(module, TOODHead):  # it calls an op as a function
             module.deform_sampling = partial(_in_float32, module, 'deform_sampling')
         if is_hub_box_layer or is_compiled_op(module):
-            module.forward = partial(_in_float32, module, 'forward')  # type: ignore[method-assign]
+            module.forward = partial(_in_float32, module, 'forward')
         elif isinstance(module, BaseRoIExtractor):
             module.register_forward_pre_hook(lambda module, inputs: _to_float32(inputs))
         elif isinstance(module, BaseDenseHead | BBoxHead):

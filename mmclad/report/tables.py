@@ -59,7 +59,9 @@ def results_text(results: Mapping[str, Any]) -> str:
     summary, final = results['summary'], results['scores'][-1]
     if results['track'] == 'detection':
         figures, title = (*FIGURES, *STABILITY_FIGURES), 'final average by each metric'
-        others = {metric: _mean([cell and cell[metric] for cell in final]) for metric in METRIC_NAMES}
+        others: dict[str, float | None] = {
+            metric: _mean([cell and cell[metric] for cell in final]) for metric in METRIC_NAMES
+        }
     else:
         figures, title = ('amca', 'average', 'worst_drop'), 'final mean class accuracy by domain'
         others = {name: scores['mean_class_accuracy'] for name, scores in final['per_domain'].items()}

@@ -56,7 +56,7 @@ class TimmBackbone(BaseModule):
         self._channels_last = getattr(self.model, 'output_fmt', None) == 'NHWC'
         self._name = model_name
         # timm's Swin does not shift where one window covers a map of its training size. A detector's maps are larger.
-        blocks = [block for block in self.model.modules() if any(getattr(block, 'target_shift_size', ()))]
+        blocks: list[Any] = [block for block in self.model.modules() if any(getattr(block, 'target_shift_size', ()))]
         self._unshifted = [
             block for block in blocks if out_indices and block.dynamic_mask and not any(block.shift_size)
         ]

@@ -99,7 +99,7 @@ def load_part(detector: nn.Module, part: PretrainedPart, weights: Weights) -> No
     if isinstance(module, TimmBackbone | HubBackbone) and not tensors.keys() & module.state_dict().keys():
         with as_input_error(f'The weights {weights.source} do not fit the {part.module}'):
             if isinstance(module, TimmBackbone) and hasattr(detector, 'data_preprocessor') and module.out_indices:
-                module.fit_input(detector.data_preprocessor, weights.source)
+                module.fit_input(detector.get_submodule('data_preprocessor'), weights.source)
             tensors = module.from_classifier(tensors)
     load_checked(module, tensors, weights.source, part.module or 'model', optional)
 
