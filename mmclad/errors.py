@@ -85,8 +85,8 @@ def reporting_full_disk() -> Iterator[None]:
         if isinstance(error, DiskFull) or not (cause := full_disk(error)):
             raise
         raise DiskFull(
-            f'Cannot write to {_place_of(cause)}: {cause.strerror}. Make room, and run the command again. '
-            'Training goes on from its last checkpoint with --resume.'
+            f'Cannot write to {_place_of(cause)}: {cause.strerror}. Make room, and run the command again, with '
+            '--resume if it trains.'
         ) from error
 
 

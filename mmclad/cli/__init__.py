@@ -52,7 +52,8 @@ _BUILDING_FROM_RUNS = ('train', 'inspect', 'test', 'update', 'select', 'predict'
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. It works on any thread, but handles signals on the main one only."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != 'backslashreplace':
-        sys.stdout.reconfigure(errors='backslashreplace')  # names need not fit the locale
+        with suppress(OSError):
+            sys.stdout.reconfigure(errors='backslashreplace')  # names need not fit the locale
     try:
         with (
             messages_to(_terminal(), logging.INFO),

@@ -34,7 +34,7 @@ _WORK = re.compile(
     r'|(check|predictions)/(after|domain|learned|trained|truth|unlabelled-test)(-\d+(-on-\d+)?)?\.(json|npz)'
 )
 _LOCK_START = re.compile(rb'process \d+ on ')
-_LOG_START = re.compile(rb'[\d-]+ [\d:,]+ DEBUG .*mmclad')
+_LOG_START = re.compile(rb'[\d-]+ [\d:,]+ DEBUG (.*mmclad|[^\n]*\Z)')  # a full disk may cut the line short
 _SEAL = '# Written by mmclad, with the checksum '
 
 

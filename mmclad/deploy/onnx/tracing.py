@@ -43,7 +43,7 @@ def fix_position_encodings(model: nn.Module) -> None:
         if resize := getattr(module, 'interpolate_pos_encoding', None):
             module.interpolate_pos_encoding = _once_for_each_size(resize)  # type: ignore[assignment]
         elif type(module).__name__ in _YOLOS_RESIZERS:
-            module.forward = _once_for_each_size(module.forward)  # type: ignore[method-assign]
+            module.forward = _once_for_each_size(module.forward)
 
 
 def _once_for_each_size(resize: Callable[..., Tensor]) -> Callable[..., Tensor]:
