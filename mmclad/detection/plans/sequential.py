@@ -84,9 +84,12 @@ class DetectionPlan(Plan):
         if separates:
             separate_splits(scenario)
         spec, splits, _ = scored_splits(scenario, settings.evaluation)
-        if separates and settings.public_model and not scenario.is_divided(scenario.tasks[0]):
-            trained = read_trained(folder, scenario.classes).prints  # the training data itself may be gone
+        # Flags named this val split and training may have regrouped it, or the data is no longer what it was.
+        is_regrouped = separates and settings.public_model and not scenario.is_divided(scenario.tasks[0])
+        if is_regrouped or scenario.changed_since(hashes):
+            trained = read_trained(folder, scenario.classes).prints
             splits = [replace(split, frames=unseen_frames(split.frames, trained)) for split in splits]
+            check_boxes(splits)
         scenario.warn_of_findings()
         scenario.warn_if_changed(hashes)
         return spec, splits
@@ -177,8 +180,8 @@ class DetectionPlan(Plan):
         trained, held = (box_counts(frames, len(classes)).sum(0) for frames in (train.frames, checked))
         if unchecked := [name for label, name in enumerate(classes) if trained[label] >= ENOUGH and not held[label]]:
             logger.warning(
-                'The training images of "%s" have %s, but its check images do not, so the gate of an update cannot '
-                'tell if that is lost. Hold out images that have it, or raise check.size.',
+                'The training images of "%s" have %s, but its check images do not, so the gate of an update can guard '
+                'that only by what this model finds. Hold out images that have it, or raise check.size.',
                 train.task,
                 listing(unchecked),
             )
