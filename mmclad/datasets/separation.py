@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -128,22 +128,19 @@ class _Grouping:
 
     def regrouped(self, is_held: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """About as many frames to hold out, in whole groups or with a gap around them, and the frames in the gaps."""
-        wanted = is_held.sum()
-        groups = self._split_groups(is_held)
+        wanted = int(is_held.sum())
+        is_grouped = np.zeros(len(is_held), bool)
+        seeds = np.flatnonzero(is_held)[self.prints[is_held].have_twin(self.prints[~is_held], View.MOVING)]
+        split_groups = [group for group in self._groups(seeds, is_grouped) if not is_held[group].all()]
         held = is_held.copy()
-        for group in groups:
+        for group in split_groups:
             held[group] = False
         # The groups with the rarest classes choose first, since nothing else could check those.
         rarity = np.where(self.has_class, self.has_class.sum(0), np.inf).min(1, initial=np.inf)
-        groups.sort(key=lambda group: (rarity[group].min(), -is_held[group].mean()))
-        most = min(2 * wanted, max(len(held) / 2, wanted))
+        split_groups.sort(key=lambda group: (rarity[group].min(), -is_held[group].mean()))
         long_groups = []
-        for group in groups:
-            if (
-                len(group) > _LONGEST_GROUP * wanted
-                or held.sum() + len(group) > most
-                or not self.is_unseen[group].all()
-            ):
+        for group in split_groups:
+            if not self._fits(group, held, wanted):
                 long_groups.append(group)
             elif self._is_needed(group, held, wanted):
                 held[group] = True
@@ -153,18 +150,23 @@ class _Grouping:
                 cut, gap = self._cut(group, group[is_held[group]], missing)
                 held[cut] = True
                 left_out[gap] = True
+        for group in self._groups(np.flatnonzero(self.is_unseen & ~held & ~left_out), is_grouped):
+            if 2 * held.sum() >= wanted:
+                break
+            if self._fits(group, held, wanted) and self._is_needed(group, held, wanted):
+                held[group] = True
         # In a crowd, being twins is not quite mutual.
         return held, (left_out | self.prints[held].twins_among(self.prints, self.view)) & ~held
 
-    def _split_groups(self, is_held: np.ndarray) -> list[np.ndarray]:
-        """The groups that have frames on both sides."""
-        seeds = np.flatnonzero(is_held)[self.prints[is_held].have_twin(self.prints[~is_held], View.MOVING)]
-        is_grouped = np.zeros(len(is_held), bool)
-        groups = []
-        for seed in seeds[::-1]:
-            if not is_grouped[seed]:
-                groups.append(self._reached(seed, is_grouped))
-        return [group for group in groups if not is_held[group].all()]
+    def _groups(self, seeds: np.ndarray, is_grouped: np.ndarray) -> Iterator[np.ndarray]:
+        """The group of each of these frames, from the last one back, unless it is grouped already."""
+        return (self._reached(seed, is_grouped) for seed in seeds[::-1] if not is_grouped[seed])
+
+    def _fits(self, group: np.ndarray, held: np.ndarray, wanted: int) -> bool:
+        """Whether a group may be held out whole."""
+        most = min(2 * wanted, max(len(held) / 2, wanted))
+        is_short = len(group) <= _LONGEST_GROUP * wanted and held.sum() + len(group) <= most
+        return bool(is_short and self.is_unseen[group].all())
 
     def _reached(self, start: int, is_taken: np.ndarray) -> np.ndarray:
         """The frames that twins link to one, nearest first. They are marked as taken."""

@@ -1,7 +1,6 @@
 """Each domain's held-out images, which a run keeps so that a later update can tell what it lost."""
 
 import logging
-import uuid
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -21,7 +20,7 @@ from mmclad.datasets.scenario import Scenario, Split
 from mmclad.errors import InputError, suggestion
 from mmclad.evaluation.detections import ImageDetections
 from mmclad.files import atomic_writer, check_format, portable_path, read_json, write_json
-from mmclad.files.scratch import archive_folder
+from mmclad.files.scratch import command_folder
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import FrameStore, check_stored_images, name_of_content, stored_name
 from mmclad.runs.provenance import Provenance, read_provenance
@@ -199,7 +198,7 @@ class _Reader:
         """The unlabelled check images that are among some footage."""
         path = portable_path(self.settings.scenario.data_root) / portable_path(supplied)
         wanted = {image.frame.path.name: image for image in stored.images}
-        folder = archive_folder(uuid.uuid4().hex)  # it lasts as long as the command
+        folder = command_folder('check images')
         found = {}
         with suppress(InputError):  # then it is no footage, and the fault in its labels is the better message
             for still in Footage([path]):

@@ -115,6 +115,12 @@ def test_a_fixed_camera_is_usable_month_after_month(tmp_path, parked):
     assert not places[0] & places[1]
 
 
+def test_another_frame_is_held_out_where_the_last_is_a_copy_of_the_first(tmp_path):
+    frames = bursts(tmp_path, 0, False, 5, 1)
+    shutil.copy(frames[0].path, frames[4].path)
+    assert cut(frames).held == [frames[3]]
+
+
 def test_one_scene_cannot_be_divided(tmp_path):
     random = np.random.default_rng(0)
     pixels = scenery(random)
