@@ -63,17 +63,22 @@ def generated(folder: Path, seed: int) -> Iterator[Trial]:
     yield Trial('unlabelled-night', 'gen-city', footage(seed + 100))
     yield Trial('rain-after-unlabelled', 'unlabelled-night', data('rain', 160))
 
-    yield Trial('cars-twice-too-wide', 'gen-city', data('city', 160, _widen_cars), is_harmful=True)
-    yield Trial('cars-labelled-as-trucks', 'gen-city', data('city', 160, _call_cars_trucks), is_harmful=True)
-    yield Trial('most-training-boxes-missing', 'gen-city', data('city', 160, _drop_training_boxes), is_harmful=True)
+    # Replay and merging would keep most of this harm from the model, and the gate would have nothing to find.
+    unprotected: list[object] = ['--cfg-options', 'methods=[]']
     _copy_without_checked_trams(folder / 'gen-city', folder / 'gen-blind')
-    no_methods: list[object] = ['--cfg-options', 'methods=[]']
-    yield Trial('unchecked-trams-vanish', 'gen-blind', data('city', 160, _drop_trams) + no_methods, is_harmful=True)
-    yield Trial('unlabelled-night-lost', 'unlabelled-night', data('highway', 160) + no_methods, is_harmful=True)
+    harmful = {
+        'cars-twice-too-wide': ('gen-city', data('city', 160, _widen_cars)),
+        'cars-labelled-as-trucks': ('gen-city', data('city', 160, _call_cars_trucks)),
+        'most-training-boxes-missing': ('gen-city', data('city', 160, _drop_training_boxes)),
+        'unchecked-trams-vanish': ('gen-blind', data('city', 160, _drop_trams)),
+        'unlabelled-night-lost': ('unlabelled-night', data('highway', 160)),
+    }
+    for name, (parent, flags) in harmful.items():
+        yield Trial(name, parent, [*flags, *unprotected], is_harmful=True)
 
 
 def real(folder: Path, root: Path, seed: int) -> Iterator[Trial]:
-    """Updates of the BDD100K sample's detector, each on the training images of a domain, of which a fifth is held out."""
+    """Updates of the BDD100K sample's detector, each on a domain's training images, of which a fifth is held out."""
     _train(folder / 'real-city', 'bdd_mini/best', root)
     labels = read_json(root / 'annotations' / 'instance_train.json')
     for number, parent in enumerate(['real-city'] * 3 + ['real-night-1', 'real-rain-2', 'real-highway-0']):

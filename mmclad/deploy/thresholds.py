@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from mmclad.config.schema import Settings, SplitName
 from mmclad.datasets.attributes import STORED_FROM
 from mmclad.datasets.coverage import ENOUGH
@@ -15,13 +17,20 @@ from mmclad.datasets.scenario import Scenario
 from mmclad.deploy.detectors import detection_experiment
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import Detections, ImageDetections
-from mmclad.evaluation.matching import match
-from mmclad.evaluation.operating_points import BEST_F1, OperatingPoints, ThresholdRule
+from mmclad.evaluation.matching import ClassMatches, match
+from mmclad.evaluation.operating_points import (
+    BEST_F1,
+    DEFAULT_MIN_SCORE,
+    OperatingPoints,
+    ThresholdRule,
+    f1_score,
+    precision_and_recall,
+)
 from mmclad.evaluation.pooling import Predicted, pool
 from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.summary import first_rows
 from mmclad.gate.evidence import late_evidence, stored_evidence
-from mmclad.gate.verdict import ChosenThresholds
+from mmclad.gate.verdict import FEWEST_BOXES, ChosenThresholds
 from mmclad.runs.check_sets import CheckSet, stored_check_set
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import check_stored_images, stored_name
@@ -29,6 +38,8 @@ from mmclad.runs.provenance import read_provenance
 from mmclad.runs.stored_predictions import evaluation_spec, read_predicted
 
 logger = logging.getLogger(__name__)
+
+_WORKING_F1, _CLEAR_GAIN = 0.5, 0.1
 
 Thresholds = dict[str, float | None]
 Predict = Callable[[Sequence[Path]], list[ImageDetections]]
@@ -57,7 +68,8 @@ def choose_thresholds(
     scarce, unreached = [], []
     for name, found in zip(classes, matches, strict=True):
         if (boxes := int(found.objects.sum())) < ENOUGH:
-            scarce.append(f'{name} ({boxes})')
+            thresholds[name] = _if_clearly_needed(found, rule) if boxes >= FEWEST_BOXES else None
+            scarce += [f'{name} ({boxes})'] if thresholds[name] is None else []
             continue
         thresholds[name] = rule.choose(OperatingPoints.of(found))
         if thresholds[name] is None:
@@ -68,6 +80,15 @@ def choose_thresholds(
         goal = 'finds an object' if rule.measure == BEST_F1 else f'reaches {rule}'
         notes.append(f'No threshold {goal} on the held-out images for: {listing(unreached, 100)}.')
     return ChosenThresholds(str(rule), thresholds, notes)
+
+
+def _if_clearly_needed(found: ClassMatches, rule: ThresholdRule) -> float | None:
+    """Few boxes give a poor threshold. It is taken only if it works, and the usual cut would lose much of the class."""
+    if (threshold := rule.choose(OperatingPoints.of(found))) is None:
+        return None
+    once = np.ones((1, len(found.objects)), np.int64)
+    chosen, usual = (f1_score(*precision_and_recall(found, cut, once))[0] for cut in (threshold, DEFAULT_MIN_SCORE))
+    return threshold if chosen >= _WORKING_F1 and chosen - usual > _CLEAR_GAIN else None
 
 
 def _held_out(folder: RunFolder, on_check_sets: Mapping[str, Predicted]) -> tuple[Predicted, list[str]]:

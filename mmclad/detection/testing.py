@@ -27,6 +27,7 @@ def given_splits(settings: Settings, data: ScenarioSpec, folder: RunFolder) -> t
     scenario = Scenario(data)
     spec, splits, _ = scored_splits(scenario, settings.evaluation)
     check_empty_frames(scenario, splits)
+    scenario.note_unused_files()
     scenario.warn_of_findings()
     trained = read_trained(folder, data.classes).prints
     return spec, [_unseen(split, trained) for split in splits]

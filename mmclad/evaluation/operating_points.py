@@ -58,12 +58,17 @@ class ThresholdRule:
         """The highest of the best thresholds, or None if none meets the rule and finds an object."""
         precision, recall = points.precision, points.recall
         if self.measure == BEST_F1:
-            merit = (precision * recall / np.maximum(precision + recall, 1e-12)).round(12)
+            merit = f1_score(precision, recall).round(12)
         elif self.measure == 'precision':
             merit = recall * (precision >= self.least)
         else:
             merit = precision * (recall >= self.least)
         return float(points.thresholds[merit.argmax()]) if merit.any() else None
+
+
+def f1_score(precision: np.ndarray, recall: np.ndarray) -> np.ndarray:
+    """The harmonic mean of the two, which is 0 where both are."""
+    return 2 * precision * recall / np.maximum(precision + recall, 1e-12)
 
 
 def precision_and_recall(matches: ClassMatches, threshold: float, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,7 @@ from mmclad.datasets.frames import Frame
 from mmclad.evaluation.bootstrap import RESAMPLES, Difference, draws, resampled_precision
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.matching import ClassMatches, best_scores
-from mmclad.evaluation.operating_points import DEFAULT_MIN_SCORE, precision_and_recall
+from mmclad.evaluation.operating_points import DEFAULT_MIN_SCORE, f1_score, precision_and_recall
 from mmclad.evaluation.pooling import Predicted
 from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.slices import AttributeIndex, Slice, SliceMatcher
@@ -146,8 +146,7 @@ class _Measurer:
         """The F1 of each model at its own thresholds."""
         by_model = []
         for matcher, thresholds in zip(self._matchers, (own, parents), strict=False):
-            precision, recall = self._precision_and_recall(matcher.match(Slice()), self._cuts(thresholds))
-            by_model.append(2 * precision * recall / np.maximum(precision + recall, 1e-12))
+            by_model.append(f1_score(*self._precision_and_recall(matcher.match(Slice()), self._cuts(thresholds))))
         return [line for line in self._class_lines(F1, Slice(), by_model, self._cuts(own)) if line.boxes]
 
     def kept_lines(self, unchecked: Sequence[int], own: Thresholds, parents: Thresholds) -> list[GateLine]:

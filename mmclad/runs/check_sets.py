@@ -143,6 +143,7 @@ def supplied_frames(settings: Settings, task: TaskSpec, is_quiet: bool = False) 
     check_images([split])
     check_empty_frames(scenario, [split])
     if not is_quiet:
+        scenario.note_unused_files()
         scenario.warn_of_findings()
     return labelled_by_a_person(split.frames, settings)
 

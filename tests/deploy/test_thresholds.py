@@ -6,12 +6,15 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import REPOSITORY, annotations, edit, read, train_arguments
 
 from mmclad.api import load_run
 from mmclad.cli import main
-from mmclad.deploy import predict
+from mmclad.deploy import predict, thresholds
+from mmclad.evaluation.matching import ClassMatches
+from mmclad.evaluation.operating_points import ThresholdRule
 
 LABELS = ['--data-root', 'scenes/SSLAD-2D/labeled', '--data', 'annotations/instance_val.json', '--images', 'val']
 
@@ -100,3 +103,12 @@ def test_a_released_run_compares_with_a_new_one_on_the_same_images(mmclad, refus
     assert mmclad('compare', 'finished', 'again', '--resamples', 5).status == 0
     edit(Path('again/predictions/truth-0.json'), lambda truth: truth['annotations'].pop())
     assert 'other images or boxes' in refused('compare', 'finished', 'again')
+
+
+@pytest.mark.parametrize(('false_score', 'threshold'), [(0.5, 0.7), (0.1, None)])
+def test_a_scarce_class_gets_a_threshold_only_where_the_usual_cut_would_lose_much(false_score, threshold):
+    is_hit = np.arange(20) < 10
+    found = ClassMatches(
+        np.arange(20) % 10, np.where(is_hit, 0.9, false_score), is_hit[None], ~is_hit[None], np.ones(10)
+    )
+    assert thresholds._if_clearly_needed(found, ThresholdRule.parse('f1')) == (threshold and pytest.approx(threshold))
