@@ -161,6 +161,7 @@ def test_the_models_own_predictions_never_check_it(mmclad, refused, desk, tmp_pa
     edit(labels, lambda coco: coco.update(annotations=boxes))
     short = ['--cfg-options', 'train_cfg.max_epochs=None', 'train_cfg.max_iters=1']
     update = ['update', 'runs/day', '--name', 'town', '--work-dir', tmp_path / 'new', '--max-drop', 100, *short]
+    update += ['--map', 'person=Pedestrian']
     for flags in (
         ['--data', found],
         ['--data', 'night', '--val-data', found],
