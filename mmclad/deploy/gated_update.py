@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 
 from mmengine.config import ConfigDict
 
@@ -37,6 +38,35 @@ class GateFlags:
     force: bool = False
 
 
+@dataclass(frozen=True)
+class _LateFlags:
+    """The labels that a resumed command names, and the update did not begin with."""
+
+    val: SplitSpec | None  # of its own domain
+    check_data: dict[str, str]  # of old domains
+    for_training: dict[str, str]  # the check data that is not late
+
+    @classmethod
+    def of(cls, given: Settings, begun: Settings, is_finished: bool) -> '_LateFlags':
+        (task,) = given.scenario.tasks
+        val = task.val if task.val != begun.scenario.tasks[0].val else None
+        old_domains = set(map(normalize_name, domains_of(RunFolder(str(given.parent)))))
+        check_data = {}
+        for name, path in given.check.data.items():
+            if normalize_name(name) == normalize_name(task.name) and normalize_name(name) not in old_domains:
+                val = val or SplitSpec(ann_file=path)
+            else:
+                check_data[name] = path
+        # Until the training is over, the old domains must keep the images that the parent was scored on.
+        return cls(val, check_data, begun.check.data) if is_finished else cls(val, {}, check_data)
+
+    def judged(self, update: Model, parent: Model, given: Settings) -> list[LateLabels]:
+        """What both models find on these labels."""
+        settings = given.model_copy(update=dict(check=given.check.model_copy(update=dict(data=self.check_data))))
+        judge = LateJudge(update, parent, settings, stored_evidence(update.folder))
+        return [*judge.of_old_domains(), *([judge.of_new_domain(self.val)] if self.val else [])]
+
+
 def run_update(experiment: Experiment, flags: GateFlags, launcher: str | None, resume: bool) -> Verdict | None:
     """Train an update unless it is finished, and judge it. The first rank returns the verdict."""
     given = experiment.settings
@@ -49,8 +79,9 @@ def run_update(experiment: Experiment, flags: GateFlags, launcher: str | None, r
     begun = update.folder.read_experiment(builds=False) if has_begun else None
     gate = _gate_spec(given, flags, parent.folder, update.folder if has_begun else None)
     limits = Limits.from_json(gate.limits)
-    if begun:
-        experiment = _as_begun(experiment, begun, was_finished)
+    late_flags = begun and _LateFlags.of(given, begun.settings, was_finished)
+    if begun and late_flags:
+        experiment = _as_begun(experiment, begun, late_flags)
     if not was_finished:
         checks = read_check_sets(parent.folder, experiment.settings, adds_images=True, is_quiet=True)
         old_footage = {check.name: check.frames for check in checks if check.is_labelled}
@@ -63,7 +94,7 @@ def run_update(experiment: Experiment, flags: GateFlags, launcher: str | None, r
     if not jobs.train(experiment, launcher, resume, writes_report=False):
         return None
     with update.folder.claim(resume=True):
-        late = _late_labels(update, parent, given, experiment.settings, was_finished) if begun else []
+        late = late_flags.judged(update, parent, given) if late_flags else []
         verdict = _judged(update, parent, late, experiment.settings, limits, ThresholdRule.parse(gate.thresholds))
         write_verdict(update.folder, verdict)
         write_report([update.folder], update.folder.report)
@@ -72,54 +103,43 @@ def run_update(experiment: Experiment, flags: GateFlags, launcher: str | None, r
 
 def _gate_spec(settings: Settings, flags: GateFlags, parent: RunFolder, begun: RunFolder | None) -> GateSpec:
     """The flags, over the limits that the update has had so far, or else its parent."""
-    stored = begun.read_experiment(builds=False).settings.gate if begun else None
-    if stored is None:
-        # One that was begun before format 3 is on its way, whatever its parent's verdict.
-        clearance = clear(parent, flags.force or begun is not None)
-        if clearance.forced:
-            logger.info('%s', clearance.summary)
-        stored = GateSpec(
-            limits=asdict(Limits()), thresholds=BEST_F1, forced=clearance.forced, ancestors=clearance.lineage
-        )
-        stored = _with_verdict(_with_limits_of(stored, parent), parent)
-    inherited = _with_verdict(stored, begun) if begun else stored
-    earlier = Limits.from_json(inherited.limits)
-    classes = settings.scenario.classes
-    limits = parse_limits(flags.max_drop, classes, flags.max_precision_drop, flags.max_recall_drop, earlier)
-    if limits != parse_limits(flags.max_drop, classes, flags.max_precision_drop, flags.max_recall_drop):
+    gate = begun.read_experiment(builds=False).settings.gate if begun else None
+    limits, rule = _latest_limits(begun if begun and (gate or read_verdict(begun)) else parent)
+    parse = partial(
+        parse_limits, flags.max_drop, settings.scenario.classes, flags.max_precision_drop, flags.max_recall_drop
+    )
+    limits = parse(inherited=limits)
+    chosen = dict(limits=asdict(limits), thresholds=str(ThresholdRule.parse(flags.thresholds or rule)))
+    if limits != parse():
         logger.info('With those that were set before, the limits are: %s', limits.as_flags())
-    rule = ThresholdRule.parse(flags.thresholds or inherited.thresholds)
-    return inherited.model_copy(update=dict(limits=asdict(limits), thresholds=str(rule)))
+    if gate:
+        return gate.model_copy(update=chosen)
+    # An update that was begun before format 3 goes on, whatever its parent's verdict.
+    clearance = clear(parent, force=flags.force or begun is not None)
+    if clearance.forced:
+        logger.info('%s', clearance.summary)
+    return GateSpec.model_validate(dict(chosen, forced=clearance.forced, ancestors=clearance.lineage))
 
 
-def _with_limits_of(gate: GateSpec, folder: RunFolder) -> GateSpec:
-    """Those that a run was started with, which are all that it has if it was never judged."""
-    if started := folder.read_experiment(builds=False).settings.gate:
-        return gate.model_copy(update=dict(limits=started.limits, thresholds=started.thresholds))
-    return gate
+def _latest_limits(folder: RunFolder) -> tuple[Limits, str]:
+    """The limits and the rule for thresholds of a run's verdict, or else those that it was started with."""
+    if verdict := read_verdict(folder):
+        return verdict.limits, verdict.thresholds.rule if verdict.thresholds else BEST_F1
+    gate = folder.read_experiment(builds=False).settings.gate
+    return (Limits.from_json(gate.limits), gate.thresholds) if gate else (Limits(), BEST_F1)
 
 
-def _with_verdict(gate: GateSpec, folder: RunFolder) -> GateSpec:
-    """The limits and the rule of a run's latest verdict, if it has one."""
-    if not (verdict := read_verdict(folder)):
-        return gate
-    rule = verdict.thresholds.rule if verdict.thresholds else gate.thresholds
-    return gate.model_copy(update=dict(limits=asdict(verdict.limits), thresholds=rule))
-
-
-def _as_begun(experiment: Experiment, begun: Experiment, is_finished: bool) -> Experiment:
-    """Labels that come later are no change of the config. The training goes on, or stays, as it began."""
+def _as_begun(experiment: Experiment, begun: Experiment, late: _LateFlags) -> Experiment:
+    """Late labels, and the flags that say how to read them, are no change of the config."""
 
     def restore(config: ConfigDict) -> None:
         task = config.scenario.tasks[0]
         task.pop('val', None)
         task.update({key: value for key, value in begun.config.scenario.tasks[0].items() if key == 'val'})
-        if is_finished:
-            config.check.data = begun.settings.check.data
-        else:
-            config.check.data = {
-                name: path for name, path in config.check.data.items() if not _is_new(name, begun.settings)
-            }
+        if late.val or late.check_data:
+            config.scenario.update({key: begun.config.scenario[key] for key in ('class_map', 'drop_empty')})
+            config.scenario.keep_empty = begun.settings.scenario.keep_empty
+        config.check.data = late.for_training
 
     return _changed(experiment, restore)
 
@@ -128,26 +148,6 @@ def _changed(experiment: Experiment, change: Callable[[ConfigDict], None]) -> Ex
     config = copy.deepcopy(experiment.config)
     change(config)
     return experiment_of(config, RunFolder(experiment.settings.work_dir).config)
-
-
-def _is_new(name: str, settings: Settings) -> bool:
-    """Whether a name is that of the update's own domain, which its parent lacks."""
-    known = map(normalize_name, domains_of(RunFolder(str(settings.parent))))
-    return normalize_name(name) == normalize_name(settings.scenario.tasks[0].name) and normalize_name(name) not in known
-
-
-def _late_labels(
-    update: Model, parent: Model, given: Settings, begun: Settings, was_finished: bool
-) -> list[LateLabels]:
-    """The labels that this command names, and the training did not have."""
-    supplied = given.check.data
-    of_new = [SplitSpec(ann_file=path) for name, path in supplied.items() if _is_new(name, given)]
-    if (val := given.scenario.tasks[0].val) and val != begun.scenario.tasks[0].val:
-        of_new.append(val)
-    of_old = {name: path for name, path in supplied.items() if was_finished and not _is_new(name, given)}
-    settings = begun.model_copy(update=dict(check=begun.check.model_copy(update=dict(data=of_old))))
-    judge = LateJudge(update, parent, settings, stored_evidence(update.folder))
-    return [*judge.of_old_domains(), *map(judge.of_new_domain, of_new[-1:])]
 
 
 def _judged(

@@ -101,6 +101,7 @@ class Verdict:
     own_thresholds: ChosenThresholds | None = None
     maybe_trained_on: list[str] = field(default_factory=list)  # the domains whose check images may have been
     earlier: list[dict[str, Any]] = field(default_factory=list)  # summaries of earlier verdicts on the same model
+    is_update: bool = True  # and otherwise two forms of one model are compared, with no new domain
 
     @property
     def failed_lines(self) -> list[GateLine]:
@@ -164,7 +165,8 @@ class Verdict:
         """The verdict in words. A bare "passed" means that there is no reservation."""
         if not self.passed:
             return 'failed'
-        has_reservations = any(self.reservations.values()) or self.maybe_trained_on or not self.gain_measured
+        lacks_gain = self.is_update and not self.gain_measured
+        has_reservations = any(self.reservations.values()) or self.maybe_trained_on or lacks_gain
         return 'passed with reservations' if has_reservations else 'passed'
 
     @property

@@ -60,7 +60,7 @@ def verdict_notes(verdict: Verdict) -> list[str]:
             f'The check images of {", ".join(verdict.maybe_trained_on)} may have been trained on, so their scores may '
             'be too high and their losses overstated.'
         )
-    if not verdict.gain_measured:
+    if not verdict.gain_measured and verdict.is_update:
         notes.append(
             'The gain on the new footage was not measured. To see it, repeat the command with --resume and labelled '
             'frames as --val-data.'

@@ -145,6 +145,28 @@ def test_a_later_update_inherits_the_limits(mmclad, desk, tmp_path):
     assert read(tmp_path / 'gate.json')['max_drop'] == read('runs/night/gate.json')['max_drop']
 
 
+def test_a_domain_without_labels_is_remembered_until_it_gets_some_and_its_loss_fails(mmclad, desk, tmp_path):
+    def update(parent, name, *flags, options=()):
+        short = ['--cfg-options', 'train_cfg.max_epochs=None', 'train_cfg.max_iters=1', *options]
+        return mmclad('update', parent, '--name', name.split('-')[0], '--work-dir', tmp_path / name, *flags, *short)
+
+    assert update('runs/day', 'town', '--unlabelled', 'more-day/images').status == 0
+    remembered = read(tmp_path / 'town' / 'memory' / 'memory.json')['tasks']['town']
+    truth = read('more-day/annotations/instances_default.json')
+    trained_on = {image['id'] for image in truth['images'] if image['file_name'] in {r['source'] for r in remembered}}
+    objects = sum(box['image_id'] in trained_on for box in truth['annotations'])
+    assert ({record['origin'] for record in remembered}, len(remembered)) == ({'model'}, 32)
+    assert sum(record['crowd'].count(False) for record in remembered) == pytest.approx(objects, rel=0.15)
+
+    ruin = ['methods=[]', 'optim_wrapper.optimizer.lr=3']
+    night = ['--data', 'night', '--map', 'person=Pedestrian']
+    lost = update(tmp_path / 'town', 'night', *night, options=ruin)
+    assert (lost.status, 'kept boxes in town' in lost.out) == (3, True)
+    assert update(tmp_path / 'town', 'town-labelled', *night).status in (0, 3)
+    labelled = read(tmp_path / 'town-labelled' / 'memory' / 'memory.json')['tasks']['town']
+    assert labelled and not any('origin' in record for record in labelled)
+
+
 def test_the_models_own_predictions_never_check_it(mmclad, refused, desk, tmp_path):
     found = shutil.copytree('more-day', tmp_path / 'found')
     run, labels = load_run('runs/day'), found / 'annotations' / 'instances_default.json'

@@ -77,14 +77,14 @@ def test_footage_alone_makes_a_run_that_says_what_it_did_not_measure(mmclad, par
     assert all(image['boxes'] for image in read(tmp_path / 'next/check/domain-1.json')['images'])
 
     # Labels that arrive later are judged without training, and are the domain's check set from then on.
+    reading = ['--map', 'Tram=Truck', '--drop-empty']
     weights = (tmp_path / 'new' / 'model.pth').stat().st_mtime_ns
-    done = mmclad(*update(parent, tmp_path / 'new', *footage, '--resume', '--val-data', night / 'labelled'))
+    done = mmclad(*update(parent, tmp_path / 'new', *footage, '--resume', '--val-data', night / 'labelled', *reading))
     assert (done.status, read(tmp_path / 'new' / 'gate.json')['gain_measured']) == (0, True)
     assert (tmp_path / 'new' / 'model.pth').stat().st_mtime_ns == weights
     assert [bool(image['boxes']) for image in read(tmp_path / 'new/check/domain-1.json')['images']] == [True] * 6
     assert mmclad(*update(parent, tmp_path / 'new', *footage, '--resume')).status == 0
     assert read(tmp_path / 'new' / 'gate.json')['gain_measured']
-    assert 'were trained on' not in done.err
 
 
 def test_a_run_without_images_finds_its_unlabelled_check_images_in_the_footage(

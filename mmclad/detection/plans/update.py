@@ -90,25 +90,21 @@ class UpdatePlan(DeployedPlan):
 
         if self._separates:
             held_out = self._unseen_val_frames(task, is_new_domain=not known)
-            fresh = self._check_frames(labelled_by_a_person(held_out, settings))
+            labelled = self._check_frames(labelled_by_a_person(held_out, settings))
         else:
-            held_out, fresh = self._val_frames_before_format_3(task, covers_classes)
-        old_frames = [frame for check in self._old for frame in check.frames]
-        footage = self._footage(task, 1, [*old_frames, *held_out])
-        provenance = Provenance.of_task(settings.scenario, task.name)
-        self._fresh = CheckSet(
-            name, list(map(CheckImage, fresh)), replace(provenance, maybe_trained_on=self._is_doubtful)
-        )
-        if not any(len(frame.boxes) for frame in fresh):
-            is_guarded = (known and known.is_labelled) or not self._separates
-            if not is_guarded and not held_out:
+            held_out, labelled = self._val_frames_before_format_3(task, covers_classes)
+        footage = self._footage(task, 1, [*self._old_frames, *held_out])
+        self._fresh = CheckSet(name, [], Provenance([]))
+        if any(len(frame.boxes) for frame in labelled):
+            provenance = replace(Provenance.of_task(settings.scenario, task.name), maybe_trained_on=self._is_doubtful)
+            self._fresh = CheckSet(name, list(map(CheckImage, labelled)), provenance)
+            if known and not known.is_labelled:  # labels judge better than what an earlier model found
+                self._old[self._old.index(known)] = replace(self._fresh, images=[])
+        elif self._separates and not (known and known.is_labelled):
+            if not held_out:
                 footage, held_out = self._divided_footage(footage, name)
-            unlabelled = (
-                [] if is_guarded else [_without_boxes(frame) for frame in spread(held_out, settings.check.size)]
-            )
-            self._fresh = CheckSet(name, list(map(CheckImage, unlabelled)), Provenance([]))
-        elif known and not known.is_labelled:  # labels judge better than what an earlier model found
-            self._old[self._old.index(known)] = replace(self._fresh, images=[])
+            unlabelled = map(_without_boxes, spread(held_out, settings.check.size))
+            self._fresh = replace(self._fresh, images=list(map(CheckImage, unlabelled)))
         self._arrange_columns(first_row)
 
         self.stages = [Stage(0, PARENT, TrainingData([]), 1, 0, inherits_from=parent)] if first_row == 0 else []
@@ -139,6 +135,10 @@ class UpdatePlan(DeployedPlan):
                 )
 
     @property
+    def _old_frames(self) -> list[Frame]:
+        return [frame for check in self._old for frame in check.frames]
+
+    @property
     def _adds_classes(self) -> bool:
         return self.class_counts[1] > self.class_counts[0]
 
@@ -154,9 +154,7 @@ class UpdatePlan(DeployedPlan):
         if self._adds_classes:  # their new labels make old check images the best ones there are
             val.frames.extend(checked_before)
         if task.val and not val.frames and (is_new_domain or not checked_before):
-            cause = (
-                'are in the check set of another domain' if checked_before else 'were trained on before, or nearly so'
-            )
+            cause = 'are in the check set of another domain' if checked_before else 'were trained on before'
             raise InputError(f'All {offered} val images in {val.ann_file} {cause}. {_GIVE_VAL}')
         if val.frames:
             check_boxes([val])
@@ -173,7 +171,7 @@ class UpdatePlan(DeployedPlan):
         if covers_classes:
             widen_hold_out(self.scenario)
         remembered = Contents(FrameStore(self._parent.memory, self.scenario.classes).files())
-        checked = Contents(frame.path for check in self._old for frame in check.frames)
+        checked = Contents(frame.path for frame in self._old_frames)
         (val,) = self.scenario.splits('val')
         check_images([val])
         held_out = [frame for frame in val.frames if frame.path not in remembered]
@@ -199,7 +197,7 @@ class UpdatePlan(DeployedPlan):
         copies = Contents(frame.path for frame in (*held_out, *scored))
         frames = [frame for frame in train.frames if frame.path not in copies]
         if self._separates:
-            frames = unseen_frames(frames, Fingerprints.of([frame for check in self._old for frame in check.frames]))
+            frames = unseen_frames(frames, Fingerprints.of(self._old_frames))
         if train.is_labelled and not frames:
             raise InputError(f'All train images in {train.ann_file} are held out, now or earlier. Give other footage.')
         if left_out := len(train.frames) - len(frames):
