@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmclad.classification.cache import CropImages, cut
-from mmclad.classification.crops import Crop, square_around
+from mmclad.classification.crops import Crop, CropImages, cut, square_around
 from mmclad.config.schema import StreamSpec
 
 _SIZE = 1920, 1080

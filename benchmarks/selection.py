@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.race import Figures, peak_gb
 from mmclad.datasets.near_duplicates import FINGERPRINT_LENGTH
-from mmclad.deploy.selection.choice import Candidates, choose
+from mmclad.deploy.selection.survey import Candidates, choose
 
 _WIDTH, _CLASSES, _FRAMES_PER_SCENE = 1024, 80, 20
 

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from benchmarks.race import Contender, Figures, race, started, with_speedup
 from benchmarks.workload import Workload, lap_hook, write_images
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import read_config
 
 _SMALL, _FULL_HD = (640, 360), (1920, 1080)
@@ -98,8 +98,8 @@ def gpu_step(folder: Path) -> Figures:
         return dict(measured=False, reason='there is no GPU')
     from mmengine.registry import init_default_scope
 
-    from mmclad.models.backbones.neck_fitting import fit_neck
-    from mmclad.models.weights.pretrained import without_pretrained
+    from mmclad.models.necks import fit_neck
+    from mmclad.models.pretrained import without_pretrained
 
     init_default_scope('mmdet')
     figures, base = {}, _workload(folder, 'clad_d/finetune', _FULL_HD)

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.commands import MMCLAD, in_turn, run_program
 from benchmarks.race import Figures, with_speedup
 from benchmarks.workload import Workload, write_images
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import read_config
 
 _SIZE, _CONFIG = (640, 360), 'bdd_mini/finetune'

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.race import Figures
 from benchmarks.workload import Workload, write_images
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import read_config
 from mmclad.config.schema import as_list
 from mmclad.files import read_json
@@ -49,7 +49,7 @@ def _count(folder: Path, name: str, batch_size: int, batched: bool) -> int:
 
 def _narrow(name: str) -> Any:
     """The count does not depend on the width. Layers, anchors, proposals and RoIs are as many as ever."""
-    from mmclad.models.weights.pretrained import without_pretrained
+    from mmclad.models.pretrained import without_pretrained
 
     model = without_pretrained(read_config(PACKAGED_CONFIGS / '_base_' / 'models' / f'{name}.py').model)
     model['backbone'].update(_BACKBONES[name])

@@ -12,7 +12,7 @@ import numpy as np
 from mmengine.config import ConfigDict
 from PIL import Image
 
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import Experiment, experiment_of, read_config
 from mmclad.datasets.formats.coco import to_coco
 from mmclad.datasets.frames import Frame
@@ -48,7 +48,7 @@ class Workload:
 
     def experiment(self, **options: Any) -> Experiment:
         """The workload as mmclad runs it, with dotted keys changed."""
-        from mmclad.models.weights.pretrained import without_pretrained
+        from mmclad.models.pretrained import without_pretrained
 
         config = read_config(path := PACKAGED_CONFIGS / f'{self.config}.py')
         tasks = [dict(name=str(index), test=dict(ann_file=f'{name}.json')) for index, name in enumerate(self.tests)]

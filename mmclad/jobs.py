@@ -19,8 +19,7 @@ from mmclad.files.scratch import command_scope
 from mmclad.report.page import write_report
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.results import versions
-from mmclad.speedups.bfloat16 import gains_from_amp
-from mmclad.speedups.switches import tune_process
+from mmclad.speedups.switches import gains_from_amp, tune_process
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import torch
 from mmengine.config import Config
 from torch.utils._pytree import tree_leaves
 
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.schema import as_list
 
 REPOSITORY = Path(__file__).parents[1]

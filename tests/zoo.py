@@ -2,7 +2,7 @@
 
 from mmengine.config import Config
 
-from mmclad.config.walking import entries
+from mmclad.config.options import entries
 
 STOCK = dict(
     rtmdet='rtmdet/rtmdet_tiny_8xb32-300e_coco.py',

@@ -1,5 +1,6 @@
-"""A backbone with a linear head."""
+"""A backbone with a linear head, and the augmentations that a config can name for it."""
 
+import inspect
 from typing import Any, Literal
 
 import torch
@@ -8,9 +9,14 @@ from mmengine.model import BaseModule
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torch.nn import functional
+from torchvision.transforms import v2
 
 from mmclad.errors import InputError
-from mmclad.registry import MODELS
+from mmclad.registry import AUGMENTATIONS, MODELS
+
+for _name, _transform in inspect.getmembers(v2, inspect.isclass):
+    if issubclass(_transform, v2.Transform):
+        AUGMENTATIONS.register_module(_name, module=_transform)
 
 
 @MODELS.register_module()

@@ -1,23 +1,103 @@
-"""The module that the Runner trains: the classifier, with the methods around each step."""
+"""Learns a stream batch by batch: the classifier, the methods around each step, and CLAD-C's rules."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine.optim import OptimWrapper
+from mmengine.runner import Runner
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 from mmclad.classification.classifier import Classifier
+from mmclad.classification.crops import Crop, CropImages
 from mmclad.classification.methods import Step, StreamBatch, StreamMethod, StreamRun
-from mmclad.classification.samples import Sample, images_of
+from mmclad.classification.methods.base import Ledger, Sample, images_of
+from mmclad.config.schema import Rule
 from mmclad.engine.method_set import own_parameters, set_up_methods
+from mmclad.engine.runner import StepLoop, diverged
 from mmclad.errors import InputError, as_input_error, listing
-from mmclad.registry import AUGMENTATIONS
+from mmclad.registry import AUGMENTATIONS, LOOPS
+from mmclad.runs.results import rules_verdict
+from mmclad.seeding import derive_seed, reseed
 
+MOST_NEW = 10
+MOST_HELD = 1000
+MOST_PARAMETERS = 25_557_032 * 105 // 100  # ResNet-50's, and a twentieth
+_ALLOWED_PRETRAINING = ('none', 'imagenet-1k')
 _VIEWS_AT_ONCE = 64
+
+
+# MERGED: Enforces CLAD-C's rules, and says which a run kept. Order and look-ahead need no check: the loop leaves no way.
+
+
+class Rules:
+    """Refuses a breach of any rule that is not ``lifted``. ``broken`` has those that the plan itself breaks."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        methods: Sequence[StreamMethod],
+        batch_size: int,
+        pretraining: str | None,
+        broken: Mapping[Rule, str],
+        lifted: list[Rule],
+    ) -> None:
+        self._model, self._methods, self._pretraining, self._lifted = model, methods, pretraining, lifted
+        self._broken: dict[Rule, str] = {}
+        self.most_held = self.most_parameters = 0
+
+        for rule, how in broken.items():
+            self._breach(rule, how)
+        if batch_size > MOST_NEW:
+            self._breach('batch_size', f'it takes {batch_size} new samples a batch, over {MOST_NEW}')
+        if (memory := sum(method.memory_size for method in methods)) > MOST_HELD:
+            self._breach('memory', f'its methods hold up to {memory} samples, over {MOST_HELD}')
+        self.count_parameters()
+
+    @property
+    def tolerated(self) -> float:
+        """The count of held samples past which it matters that it is exact."""
+        return math.inf if 'memory' in self._lifted else MOST_HELD
+
+    def note_held(self, count: int) -> None:
+        """Take note of how many samples the methods hold now."""
+        self.most_held = max(self.most_held, count)
+        if self.most_held > MOST_HELD:
+            self._breach('memory', f'its methods hold {self.most_held} samples, over {MOST_HELD}')
+
+    def count_parameters(self) -> None:
+        """The model's, and all numbers that the methods keep beside samples, such as a teacher's."""
+        states = tree_leaves([method.state_dict() for method in self._methods])
+        count = sum(leaf.numel() for leaf in (*self._model.parameters(), *states) if isinstance(leaf, Tensor))
+        self.most_parameters = max(self.most_parameters, count)
+        if self.most_parameters > MOST_PARAMETERS:
+            self._breach('parameters', f'it keeps {self.most_parameters:,} parameters, over {MOST_PARAMETERS:,}')
+
+    def verdict(self) -> dict[str, Any]:
+        """The ``rules`` of the results."""
+        return dict(
+            rules_verdict(list(self._broken.values()), self._pretraining, _ALLOWED_PRETRAINING),
+            lifted=self._lifted,
+            memory=self.most_held,
+            parameters=self.most_parameters,
+            uses_boundaries=any(method.uses_boundaries for method in self._methods),
+        )
+
+    def _breach(self, rule: Rule, how: str) -> None:
+        if rule not in self._lifted:
+            raise InputError(
+                f"The run breaks a rule of CLAD-C: {how}. To do so on purpose, add '{rule}' to stream.lift."
+            )
+        self._broken[rule] = how
 
 
 @contextmanager
@@ -106,3 +186,101 @@ class StreamLearner(nn.Module):
         chunks = [samples[start : start + _VIEWS_AT_ONCE] for start in range(0, len(samples), _VIEWS_AT_ONCE)]
         with evaluating(self.model):
             return torch.cat([self.model(self._augmented(chunk)) for chunk in chunks])
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The crops of one drive, and their pixels."""
+
+    crops: Sequence[Crop]
+    images: CropImages
+
+
+class Arrivals:
+    """Gives any batch of the stream by its number. It stands where a Runner expects its dataloader.
+
+    Args:
+        sizes: How many samples each segment has. A segment's last batch may be short.
+        segments: Their crops, with None for those that a resumed run has finished.
+        passes: How often each segment comes.
+        batch_size: The new samples in a batch.
+        classes: For MMEngine's hooks, which look for them on a dataset.
+        shuffle_seed: Shuffles a stream of one segment.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        segments: Sequence[Segment | None],
+        passes: Sequence[int],
+        batch_size: int,
+        classes: Sequence[str],
+        shuffle_seed: int | None = None,
+    ) -> None:
+        self.dataset = SimpleNamespace(metainfo=dict(classes=tuple(classes)))
+        self._segments, self._batch_size = segments, batch_size
+        self._sizes, self._first_positions = sizes, np.cumsum([0, *sizes]).tolist()
+        self._per_pass = [math.ceil(size / batch_size) for size in sizes]
+        lengths = np.multiply(self._per_pass, passes)
+        self.starts: list[int] = np.cumsum([0, *lengths]).tolist()  # the first batch of each segment, and the end
+        self._order = None if shuffle_seed is None else np.random.default_rng(shuffle_seed).permutation(sizes[0])
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def segment_of(self, number: int) -> int:
+        """The index of the segment that a batch is in."""
+        return int(np.searchsorted(self.starts, number, side='right')) - 1
+
+    def batch(self, number: int) -> list[Sample]:
+        """The samples of a batch, in their order."""
+        index = self.segment_of(number)
+        segment, first = self._segments[index], (number - self.starts[index]) % self._per_pass[index] * self._batch_size
+        assert segment
+        places = range(first, min(first + self._batch_size, self._sizes[index]))
+        passes_before = (number - self.starts[index]) // self._per_pass[index]
+        offset = self._first_positions[index] + passes_before * self._first_positions[-1]
+        return [
+            Sample(
+                position=offset + place,
+                image=torch.from_numpy(segment.images[at]).permute(2, 0, 1).contiguous(),
+                label=segment.crops[at].label,
+                source=segment.crops[at].image.name,
+            )
+            for place, at in zip(places, places if self._order is None else self._order[places], strict=True)
+        ]
+
+
+@LOOPS.register_module()
+class StreamLoop(StepLoop):
+    """An iteration is one batch of the stream, however many optimizer steps the methods take on it."""
+
+    def __init__(self, runner: Runner, dataloader: Arrivals, first_step: int, ledger: Ledger, rules: Rules) -> None:
+        super().__init__(runner, dataloader, first_step, len(dataloader), epoch_length=len(dataloader))
+        self.steps_taken = 0  # on the latest batch
+        self._arrivals, self._ledger, self._rules = dataloader, ledger, rules
+
+    def run_step(self) -> None:
+        runner = self.runner
+        runner.call_hook('before_train_iter', batch_idx=self.iter)
+        reseed(derive_seed(runner.seed, 'batch', self.iter))
+        outputs = self._learn_batch(runner.model)
+        self._rules.note_held(self._ledger.count(self._rules.tolerated))
+        runner.call_hook('after_train_iter', batch_idx=self.iter, outputs=outputs)
+
+    def _learn_batch(self, learner: StreamLearner) -> dict[str, float]:
+        """When this returns, only methods still refer to the batch's samples."""
+        arrived = list(map(self._ledger.issue, self._arrivals.batch(self.iter)))
+        steps = learner.plan(arrived)
+        self.steps_taken = len(steps)
+        if len(steps) > 1:  # a batch that outlives a step is held too
+            self._rules.note_held(self._ledger.count(self._rules.tolerated))
+        outputs: dict[str, float] = defaultdict(float, loss=0)
+        for step in steps:
+            for name, value in learner.train_step(step, self.iter, self.runner.optim_wrapper).items():
+                outputs[name] += value / len(steps)
+        if not math.isfinite(outputs['loss']):
+            raise diverged(outputs, f'batch {self.iter + 1} of the stream', arrived[0].source)
+        for method in learner.methods:
+            method.remember(list(arrived))
+        return outputs

@@ -1,33 +1,138 @@
-"""Trains a classifier on a stream, with one Runner from end to end."""
+"""Trains a classifier on a stream, with one Runner from end to end, and tests it on the way."""
 
 import copy
-from collections.abc import Sequence
+import io
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
 
-from mmclad.classification.arrivals import Arrivals, Segment
-from mmclad.classification.cache import CropImages
-from mmclad.classification.crops import Crop
-from mmclad.classification.learner import StreamLearner
+from mmclad.classification.classifier import Classifier
+from mmclad.classification.crops import Crop, CropImages, check_frames
+from mmclad.classification.learner import Arrivals, Rules, Segment, StreamLearner, evaluating
 from mmclad.classification.methods import StreamMethod
-from mmclad.classification.plan import StreamPlan
-from mmclad.classification.rules import Rules
-from mmclad.classification.samples import Ledger
-from mmclad.classification.stream import Stream
-from mmclad.classification.tester import Tester
+from mmclad.classification.methods.base import Ledger
+from mmclad.classification.stream import Stream, check_no_shared_crop
 from mmclad.config.experiment import Experiment
+from mmclad.config.schema import Rule, ScenarioSpec, Settings, SplitName
+from mmclad.datasets.checks import check_no_leak
 from mmclad.engine.distributed import Ranks
+from mmclad.engine.hooks import TRAINING_COST, ProgressBar, TrainerHook
 from mmclad.engine.method_set import build_methods, configure_model
-from mmclad.engine.progress import TRAINING_COST, ProgressBar
-from mmclad.engine.trainer import Trainer
+from mmclad.engine.runner import ManagedRunner
+from mmclad.engine.trainer import JOINT, Plan, Trainer
 from mmclad.errors import InputError
-from mmclad.evaluation.accuracy import accuracy_scores
-from mmclad.models.weights.pretrained import pretraining_of
+from mmclad.evaluation.summary import CropLabels, accuracy_scores, summarise_stream, to_json
+from mmclad.files import write_json
+from mmclad.models.pretrained import pretraining_of
+from mmclad.registry import HOOKS
 from mmclad.runs.checkpoints import Checkpoint
-from mmclad.runs.folder import RunFolder
+from mmclad.runs.folder import RunFolder, RunRecord
+from mmclad.runs.frame_store import FrameStore, Record
+from mmclad.runs.results import matrix_results
+from mmclad.seeding import derive_seed, reseed
+
+logger = logging.getLogger(__name__)
+
+
+class Tester:
+    """Holds a stream's val or test crops. It takes val if the test set has no labels."""
+
+    def __init__(self, stream: Stream, split: SplitName, batch_size: int) -> None:
+        self.split = split
+        self.crops = stream.held_out(self.split)
+        if not self.crops and self.split == 'test':
+            logger.warning('The test set has no labelled samples, so scores are on val.')
+            self.split, self.crops = 'val', stream.held_out('val')
+        if not self.crops:
+            raise InputError('The stream has no val sample to score. Give the scenario a val split, with labels.')
+        check_frames(self.crops)
+        self.truth = CropLabels(
+            files=[crop.image.name for crop in self.crops],
+            labels=[crop.label for crop in self.crops],
+            domains=[crop.domain for crop in self.crops],
+            crops=[list(crop.square) for crop in self.crops],
+        )
+        self._batch_size = batch_size
+        self._frozen_features: Tensor | None = None
+
+    def predict(
+        self, model: Classifier, head: nn.Module, images: CropImages, on_crops: Callable[[int], None]
+    ) -> list[int]:
+        """The label for each crop. A frozen backbone is run only the first time."""
+        with evaluating(model):
+            if (features := self._frozen_features) is None:
+                features = torch.cat([self._features(model, images, start, on_crops) for start in self._starts()])
+                self._frozen_features = features if model.frozen else None
+            return head(features).argmax(1).tolist()
+
+    def results(
+        self, scenario: ScenarioSpec, rows: list[str], scores: list[dict[str, Any]], curve: list[dict[str, Any]]
+    ) -> dict[str, Any]:
+        """The matrix of these scores, with a column for each class, as in ``results.json``."""
+        matrix = [list(row['per_class'].values()) for row in scores]
+        summary = {name: to_json(value) for name, value in summarise_stream(np.array(matrix, float)).items()}
+        figures = dict(columns=scenario.classes, matrix=matrix, summary=summary, scores=scores, curve=curve)
+        return matrix_results('classification', scenario, rows, metric='accuracy', split=self.split, **figures)
+
+    def _starts(self) -> range:
+        return range(0, len(self.crops), self._batch_size)
+
+    def _features(self, model: Classifier, images: CropImages, start: int, on_crops: Callable[[int], None]) -> Tensor:
+        pixels = np.stack([images[index] for index in range(start, min(start + self._batch_size, len(images)))])
+        on_crops(len(pixels))
+        return model.features(torch.from_numpy(pixels).permute(0, 3, 1, 2).to(model.mean.device))
+
+
+class StreamPlan(Plan):
+    """The crops that are still to come, and the held-out ones. The files of finished segments are not even opened."""
+
+    scenario: Stream
+
+    def __init__(self, settings: Settings, resumed: Checkpoint | None) -> None:
+        self.scenario = stream = Stream(settings)
+        self.rows = [JOINT] if settings.joint else [task.name for task in stream.tasks]
+        first = resumed.task if resumed else 0
+        self.coming = [stream.segment(task) for task in stream.tasks[first:]] if first < len(self.rows) else []
+        self.shuffle_seed: int | None = None
+        self.broken_rules: dict[Rule, str] = {}
+        if settings.joint:
+            self.coming = [[crop for segment in self.coming for crop in segment]] if self.coming else []
+            self.shuffle_seed = derive_seed(settings.seed, 'joint')
+            self.broken_rules['order'] = 'it shuffles the whole stream'
+        passes = settings.train_cfg.max_epochs or [1]
+        if max(passes) > 1:
+            self.broken_rules['one_pass'] = f'it takes {max(passes)} passes over a segment'
+        self.passes = [1 if settings.limit else passes[min(row, len(passes) - 1)] for row in range(len(self.rows))]
+
+        self.tester = Tester(stream, settings.evaluation.split, settings.test_dataloader.batch_size)
+        for crops in self.coming:
+            check_frames(crops)
+        if resumed is None:
+            check_no_leak(stream.all_splits())
+            check_no_shared_crop(self.coming, self.tester.crops)
+
+    @staticmethod
+    def check_settings(settings: Settings, accumulation: int) -> None:
+        """Refuse the keys that only a detection run can have."""
+        if settings.train_cfg.max_iters or accumulation > 1 or settings.first_task_from:
+            raise InputError(
+                'A stream sets its own steps: it takes no max_iters, accumulative_counts or first_task_from.'
+            )
+        if not settings.keep_images or settings.parent or settings.imported:
+            raise InputError(
+                'A stream keeps its crops on disk and starts afresh: it takes no keep_images, parent or imported.'
+            )
+
+    def new_record(self, world_size: int) -> RunRecord:
+        return RunRecord([], self.scenario.annotation_hashes, samples=list(map(len, self.coming)))
 
 
 class StreamTrainer(Trainer[StreamPlan]):
@@ -113,3 +218,74 @@ class StreamTrainer(Trainer[StreamPlan]):
         tests = self.arrivals.segment_of(batch) + (batch // self.spec.test_every if self.spec.test_every else 0)
         passes = min(tests, 1) if self.model.frozen else tests
         return batch * TRAINING_COST * self.settings.train_dataloader.batch_size + passes * len(self.test_images)
+
+
+@HOOKS.register_module()
+class SegmentHook(TrainerHook[StreamTrainer]):
+    """Ends a segment after its last batch. It is tested first and saved next, so a resume never has to test it."""
+
+    def after_step(self, runner: ManagedRunner) -> None:
+        trainer = self.trainer
+        trainer.record.steps[trainer.task] += runner.train_loop.steps_taken
+        if runner.iter == trainer.arrivals.starts[trainer.task + 1]:
+            trainer.end_task()
+
+    def after_task(self) -> None:
+        reseed(derive_seed(self.trainer.settings.seed, 'segment', self.trainer.task))
+        for method in self.trainer.methods:
+            if method.uses_boundaries:
+                method.end_segment()
+        self.trainer.rules.count_parameters()
+
+
+@HOOKS.register_module()
+class AccuracyHook(TrainerHook[StreamTrainer]):
+    """Tests the classifier at each segment's end, and as often in between as ``stream.test_every`` says."""
+
+    def after_step(self, runner: ManagedRunner) -> None:
+        every = self.trainer.spec.test_every
+        if every and runner.iter % every == 0 and runner.iter not in self.trainer.arrivals.starts:
+            self._test(runner.iter)
+
+    def score_task(self) -> None:
+        trainer = self.trainer
+        predicted, scores = self._test(trainer.arrivals.starts[trainer.task + 1])
+        trainer.scores.append([scores])
+        write_json(trainer.folder.labels_file(trainer.task), predicted)
+
+    def after_last_task(self) -> None:
+        trainer, tester = self.trainer, self.trainer.plan.tester
+        scores = [row for (row,) in trainer.scores]
+        trainer.results |= tester.results(trainer.settings.scenario, trainer.plan.rows, scores, trainer.curve)
+        trainer.results['rules'] = trainer.rules.verdict()
+        write_json(trainer.folder.samples_file, asdict(tester.truth))
+
+    def _test(self, batch: int) -> tuple[list[int], dict[str, Any]]:
+        trainer, tester = self.trainer, self.trainer.plan.tester
+        on_crops = trainer.on_images(f'{trainer.title}: testing')
+        predicted = tester.predict(trainer.model, trainer.learner.test_head(), trainer.test_images, on_crops)
+        scores = accuracy_scores(tester.truth, predicted, trainer.settings.scenario.classes)
+        figures = {name: scores[name] for name in ('mean_class_accuracy', 'accuracy')}
+        trainer.curve.append(dict(batch=batch, **figures))
+        trainer.call_hook('after_scores', {f'continual/{name}': value for name, value in figures.items()}, batch)
+        logger.debug('After batch %d: %s', batch, scores['per_class'])
+        return predicted, scores
+
+
+@HOOKS.register_module()
+class StreamMemoryHook(TrainerHook[StreamTrainer]):
+    """Writes the samples that methods hold at the end, for the report."""
+
+    def after_last_task(self) -> None:
+        trainer, rows, classes = self.trainer, self.trainer.plan.rows, self.trainer.settings.scenario.classes
+        if not (held := trainer.ledger.held()):
+            return
+        store, ends = FrameStore(trainer.folder.memory, classes), np.cumsum(trainer.record.samples)
+        tasks: dict[str, list[Record]] = {name: [] for name in rows}
+        for sample in held:
+            picture, (height, width) = io.BytesIO(), sample.image.shape[1:]
+            Image.fromarray(sample.image.permute(1, 2, 0).numpy()).save(picture, 'PNG')
+            record = dict(source=sample.source, size=[width, height], boxes=[[0, 0, width, height]], crowd=[False])
+            record |= dict(file=store.put(picture.getvalue(), '.png'), classes=[classes[sample.label]])
+            tasks[rows[ends.searchsorted(sample.position % ends[-1], side='right')]].append(record)
+        store.keep_only(tasks)

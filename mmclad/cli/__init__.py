@@ -14,7 +14,7 @@ from importlib import import_module
 from types import FrameType, ModuleType
 
 from mmclad import __version__
-from mmclad.compat.opencv import OPENCV_ADVICE, lacks_desktop_library
+from mmclad.compat import OPENCV_ADVICE, lacks_desktop_library
 from mmclad.errors import (
     InputError,
     MmcladError,

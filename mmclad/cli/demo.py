@@ -11,7 +11,7 @@ from mmclad.cli.demo_loop import show_loop
 from mmclad.demo.scenes import write_scenes, write_stream_scenes
 from mmclad.files import portable_path
 from mmclad.files.outputs import Output
-from mmclad.report.exports import FORMATS, is_on_page
+from mmclad.report.comparison import FORMATS, is_on_page
 from mmclad.report.page import write_report
 from mmclad.report.tables import table
 from mmclad.runs.folder import RunFolder

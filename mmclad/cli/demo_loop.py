@@ -5,8 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mmclad.cli import run_command
-from mmclad.demo.drive import NIGHT_LABELS, label_picks, write_drive
-from mmclad.demo.scenes import write_scenes
+from mmclad.demo.scenes import NIGHT_LABELS, label_picks, write_drive, write_scenes
 from mmclad.files import read_json
 from mmclad.files.outputs import Output
 from mmclad.gate.clearance import GateFailed

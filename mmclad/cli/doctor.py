@@ -8,15 +8,15 @@ from functools import partial
 from importlib import import_module, metadata
 from typing import Any
 
-from mmclad.classification.cache import check_frames
+from mmclad.classification.crops import check_frames
 from mmclad.classification.stream import Stream
 from mmclad.cli.flags import (
     CONFIG_HELP,
     add_config_flags,
     config_options,
 )
+from mmclad.compat import OPENCV_ADVICE, lacks_desktop_library
 from mmclad.compat.extension import uses_stand_in
-from mmclad.compat.opencv import OPENCV_ADVICE, lacks_desktop_library
 from mmclad.config.experiment import Experiment, load_experiment
 from mmclad.datasets.checks import check_images, check_no_leak
 from mmclad.datasets.scenario import Scenario
@@ -126,7 +126,7 @@ def _model(experiment: Experiment) -> str:
 
 
 def _weights(experiment: Experiment, fetch: bool) -> str:
-    from mmclad.models.weights.downloads import locate
+    from mmclad.models.weights import locate
 
     with _trainer(experiment) as trainer:
         files = {source: locate(source, download=fetch) for source in trainer.builder.weight_sources()}

@@ -5,7 +5,7 @@ from argparse import ArgumentParser
 from mmclad.errors import InputError
 from mmclad.files import portable_path
 from mmclad.files.outputs import Output
-from mmclad.report.exports import as_text
+from mmclad.report.comparison import as_text
 from mmclad.report.page import write_report
 from mmclad.runs.folder import RunFolder
 

@@ -11,7 +11,7 @@ import numpy as np
 from mmclad.cli.flags import add_json, add_reviewed, print_json
 from mmclad.config.names import CHALLENGE_IOU, Interpolation, normalize_name
 from mmclad.datasets.formats.coco import read_coco
-from mmclad.datasets.formats.guards import check_labels
+from mmclad.datasets.formats.pre_labels import check_labels
 from mmclad.datasets.frames import FrameTable
 from mmclad.datasets.repairs import without_copies
 from mmclad.datasets.sizes import check_pixels

@@ -15,7 +15,7 @@ from mmclad.files import portable_path
 from mmclad.runs.folder import RunFolder
 
 if TYPE_CHECKING:
-    from mmclad.deploy.selection.novelty import Novelty
+    from mmclad.deploy.selection.survey import Novelty
 
 
 def add_arguments(parser: ArgumentParser) -> None:

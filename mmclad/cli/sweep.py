@@ -10,11 +10,9 @@ from mmclad.cli.flags import CONFIG_HELP, add_config_flags, add_list, add_traini
 from mmclad.config.options import parse_options
 from mmclad.errors import InputError, MmcladError, as_input_error, listing
 from mmclad.files import portable_path
-from mmclad.report.exports import as_text
-from mmclad.studies.candidates import list_candidates
-from mmclad.studies.cluster import ClusterWorkers
-from mmclad.studies.grid import parse_grid
-from mmclad.studies.workers import Workers
+from mmclad.report.comparison import as_text
+from mmclad.studies.candidates import list_candidates, parse_grid
+from mmclad.studies.workers import ClusterWorkers, Workers
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -62,8 +60,11 @@ def run(
     options = [*cfg_options, *(f'{key}={value!r}' for key, value in config_options([], **flags).items())]
     candidates = list_candidates(configs, options, parse_grid(grid), len(seeds))
     workers = ClusterWorkers(jobs, executor, parse_options(executor_options), root) if executor else Workers(jobs)
-    from mmclad.studies.scheduling import Scheduler  # only now, so that a mistake shows before torch has loaded
-    from mmclad.studies.sweep import failed_runs, run_sweep
+    from mmclad.studies.sweep import (
+        Scheduler,  # only now, so that a mistake shows before torch has loaded
+        failed_runs,
+        run_sweep,
+    )
     from mmclad.studies.tables import tables_output, write_tables
 
     output = tables_output(root)

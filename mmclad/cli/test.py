@@ -5,8 +5,8 @@ from typing import Any
 
 from mmclad.cli.data_flags import add_data_flags, take_data_flags
 from mmclad.cli.flags import add_config_flags, add_json, add_launcher, add_list, config_options, print_json
+from mmclad.deploy.data_flags import scenario_to_test
 from mmclad.deploy.detectors import detection_experiment
-from mmclad.deploy.testing import scenario_to_test
 from mmclad.errors import InputError
 from mmclad.report.tables import results_text, slices_text
 from mmclad.runs.folder import RunFolder

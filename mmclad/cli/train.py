@@ -49,8 +49,7 @@ def run(
     size = flags.pop('size', None)
     labels = {field.name: flags.pop(field.name) for field in fields(DataFlags) if field.name in flags}
     if labels.get('data') is not None:
-        from mmclad.deploy.fine_tuning import fine_tuning_experiment
-        from mmclad.deploy.recipe import Machine
+        from mmclad.deploy.fine_tuning import Machine, fine_tuning_experiment
 
         labels.update(data_root=data_root, name='base' if labels['name'] is None else labels['name'])
         options, graph = config_options(cfg_options, None, **flags), graph and portable_path(graph)

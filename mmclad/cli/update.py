@@ -11,7 +11,7 @@ from mmclad.deploy.gated_update import GateFlags, run_update
 from mmclad.deploy.update import update_experiment
 from mmclad.errors import printable
 from mmclad.gate.clearance import enforce
-from mmclad.gate.wording import headline
+from mmclad.gate.verdict import headline
 from mmclad.report.tables import caption
 from mmclad.report.verdicts import verdict_text
 from mmclad.runs.folder import RunFolder

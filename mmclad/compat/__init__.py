@@ -1,9 +1,17 @@
 """All that bridges MMEngine and MMCV to today's Python and PyTorch. Nothing else patches them."""
 
 from mmclad.compat.after_import import after_import
-from mmclad.compat.configs import patch_config_loading
 from mmclad.compat.extension import arm_stand_in
-from mmclad.compat.packages import patch_package_lookup
+from mmclad.compat.mmengine_patches import patch_config_loading, patch_package_lookup
+
+OPENCV_ADVICE = (
+    'Run `pip install --force-reinstall --no-deps opencv-python-headless`, or `apt-get install libgl1 libglib2.0-0`.'
+)
+
+
+def lacks_desktop_library(error: ImportError) -> bool:
+    """Whether an import failed for want of one of those libraries."""
+    return any(name in str(error) for name in ('libGL', 'libglib', 'libgthread', 'libxcb'))
 
 
 def install() -> None:

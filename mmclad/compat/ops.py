@@ -1,9 +1,14 @@
-"""The ops that common detectors need, with the signatures of ``mmcv._ext``, from torchvision and plain torch."""
+"""The ops that common detectors need, with the signatures of ``mmcv._ext``, and ``with_cp`` under DDP."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torchvision
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
+from torch.utils import checkpoint
 
 from mmclad.compat.extension import MissingOpError
 
@@ -17,7 +22,6 @@ __all__ = [
     'sigmoid_focal_loss_forward',
     'softnms',
 ]
-
 _AVERAGE_POOLING = 1
 _LINEAR_DECAY, _GAUSSIAN_DECAY = 1, 2
 
@@ -161,3 +165,14 @@ def ms_deform_attn_backward(
         gradients = torch.autograd.grad(output, (value, locations, weights), grad_output)
     for target, gradient in zip((grad_value, grad_locations, grad_weights), gradients, strict=True):
         target.copy_(gradient)
+
+
+@contextmanager
+def non_reentrant_checkpoints() -> Iterator[None]:
+    """MMDetection takes torch's old kind, which fails if DDP looks for unused parameters, and in ``autograd.grad``."""
+    stock = checkpoint.checkpoint
+    checkpoint.checkpoint = partial(stock, use_reentrant=False)
+    try:
+        yield
+    finally:
+        checkpoint.checkpoint = stock

@@ -6,22 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
+from pprint import pformat
 from typing import Any
 
 from mmengine.config import Config, ConfigDict
 from pydantic import ValidationError
 
-from mmclad.compat.configs import PACKAGED_CONFIGS
-from mmclad.config.options import apply_options
-from mmclad.config.plain_config import PlainConfig
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
+from mmclad.config.options import KNOWN_KEYS, apply_options, entries, meant_key, misspelled_keys
 from mmclad.config.schema import DetectionSections, Settings, StreamSections, as_list
-from mmclad.config.spelling import meant_key, misspelled_keys
-from mmclad.config.walking import KNOWN_KEYS, entries
 from mmclad.errors import InputError, as_input_error, suggestion
 from mmclad.files import portable_path
 
 logger = logging.getLogger(__name__)
-
 _COMPONENTS = 'mmclad.components'
 _DEFAULTS: dict[str, Any] = dict(
     default_scope='mmdet',
@@ -59,6 +56,17 @@ _FREE_ON_RESUME = (
     'visualizer',
     'vis_backends',
 )
+
+
+class PlainConfig(Config):
+    """MMEngine does not escape keys when it writes a config, so one with a quote in it would become code."""
+
+    @property
+    def pretty_text(self) -> str:
+        """A literal for each top-level key."""
+        return ''.join(
+            f'{key} = {pformat(value, width=120, sort_dicts=False)}\n' for key, value in self.to_dict().items()
+        )
 
 
 @dataclass(frozen=True)

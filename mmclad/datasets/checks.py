@@ -3,12 +3,15 @@
 import filecmp
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from mmclad.config.schema import SPLITS, ScenarioSpec, SplitName, as_list
 from mmclad.datasets.images import is_whole
 from mmclad.datasets.scenario import Scenario, Split
-from mmclad.errors import InputError, listing
+from mmclad.datasets.separation import separate_splits
+from mmclad.errors import InputError, as_input_error, listing, suggestion
 
 # Some frames of any footage are empty, but seldom so many and so large a share of it.
 _MANY_EMPTY, _LARGE_SHARE = 3, 0.25
@@ -76,3 +79,25 @@ def _same_image(first: Path, second: Path) -> bool:
     if os.path.normpath(first) == os.path.normpath(second):
         return True
     return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
+
+
+def read_domains(
+    config: Mapping[str, Any], domains: str | Sequence[str] | None, split: SplitName
+) -> tuple[list[str], list[Split]]:
+    """The scenario's classes, and one checked split of each named domain. None names them all."""
+    with as_input_error('scenario'):
+        spec = ScenarioSpec.model_validate(config)
+    names = [task.name for task in spec.tasks]
+    if split not in SPLITS:
+        raise InputError(f'There is no split "{split}". {suggestion(split, SPLITS)}')
+    for name in as_list(domains or []):
+        if name not in names:
+            raise InputError(f'The scenario has no domain "{name}". {suggestion(name, names)}')
+    scenario = Scenario(spec.model_copy(update=dict(order=as_list(domains))) if domains else spec)
+    if split != 'test':
+        separate_splits(scenario)
+    splits = scenario.splits(split)
+    check_empty_frames(scenario, splits)
+    check_images(splits)
+    scenario.warn_of_findings()
+    return spec.classes, splits

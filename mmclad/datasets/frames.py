@@ -1,4 +1,4 @@
-"""The table of frames that a reader makes of an annotation file."""
+"""The table of frames that a reader makes of an annotation file, and their attributes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from mmclad.config.names import tidy_name
+from mmclad.errors import printable
 
 ImageId = int | str
 
@@ -15,6 +18,15 @@ LEFT_OUT, IGNORED = -1, -2
 DONT_CARE = 'dontcare'
 # The attribute with the name that an image had before a labelling tool put a random prefix on it.
 FIRST_NAME = 'name before upload'
+
+# The name that an image had before a run stored it.
+STORED_FROM = 'stored from'
+# Marks a frame from a run of a release that kept no attributes. Later runs pass the mark on.
+NOT_STORED = 'attributes not stored'
+_OF_THE_FILE = frozenset(
+    ('id', 'file_name', 'name', 'image', 'width', 'height', 'size', 'coco_url', 'flickr_url', FIRST_NAME, STORED_FROM)
+)
+_LONGEST = 200  # a longer value is a link or an embedded file
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -120,3 +132,17 @@ def distinct_frames(frames: Iterable[Frame]) -> list[Frame]:
             more = frame.only(~np.isin(frame.labels, earlier.labels))
             by_path[frame.path] = earlier.plus(more.boxes, more.labels, more.crowd, more.areas)
     return list(by_path.values())
+
+
+def scene_attributes(frame: Frame) -> dict[str, str]:
+    """A frame's attributes as text, without those that describe its file and those that are blank."""
+    texts = {
+        key: str(value) for key, value in frame.attributes.items() if key not in _OF_THE_FILE and value is not None
+    }
+    tidied = {printable(key): printable(tidy_name(text)) for key, text in texts.items() if len(text) <= _LONGEST}
+    return {key: text for key, text in tidied.items() if text}
+
+
+def lost_attributes(frames: Iterable[Frame]) -> bool:
+    """Whether any of the frames was stored without its attributes."""
+    return any(NOT_STORED in frame.attributes for frame in frames)

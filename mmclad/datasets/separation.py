@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmclad.config.schema import TaskSpec
-from mmclad.datasets.coverage import box_counts, frames_where, hold_out_each_class
 from mmclad.datasets.frames import Frame
-from mmclad.datasets.holdout import hold_out, shared_tracks
+from mmclad.datasets.holdout import box_counts, frames_where, hold_out, hold_out_each_class, shared_tracks
 from mmclad.datasets.near_duplicates import Fingerprints, View
 from mmclad.datasets.scenario import Scenario
 from mmclad.errors import InputError, listing

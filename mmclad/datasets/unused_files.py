@@ -7,13 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from mmclad.datasets.formats import kitti, mot
-from mmclad.datasets.formats.archives import is_archive, unpacked
-from mmclad.datasets.formats.discovery import data_files, data_set_root
+from mmclad.datasets.formats.discovery import data_files, data_set_root, is_archive, unpacked
 from mmclad.datasets.formats.json_files import may_hold_labels
 from mmclad.datasets.formats.label_set import LabelSet, by_split
 from mmclad.datasets.formats.pre_labels import is_pre_labels
 from mmclad.datasets.formats.text_files import files_of_rows
-from mmclad.datasets.formats.yolo_files import parse_numbers
+from mmclad.datasets.formats.yolo import parse_numbers
 from mmclad.datasets.frames import FrameTable
 from mmclad.datasets.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from mmclad.errors import listing

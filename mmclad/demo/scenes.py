@@ -1,18 +1,94 @@
-"""Draws street scenes in four domains, and writes them in SODA10M's layout."""
+"""Draws street scenes in four domains, and writes them in SODA10M's layout or as a video."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from mmclad.demo.sprites import SPRITES, Colour, Material
-from mmclad.files import write_json
+from mmclad.datasets.images import open_rgb
+from mmclad.files import read_json, write_json
 
+Colour = tuple[int, int, int]
+Material = Literal['paint', 'glass', 'tyre', 'skin', 'lamp']
+# A shape, its material, and its left, top, right and bottom as fractions of the object's box.
+Part = tuple[Literal['rectangle', 'ellipse'], Material, float, float, float, float]
 WIDTH, HEIGHT = 160, 96
 _HORIZON = 30
+
+# Where `write_scenes` puts the night scenes.
+NIGHT_IMAGES = Path('SSLAD-2D/labeled/val')
+NIGHT_LABELS = Path('SSLAD-2D/labeled/annotations/instance_val.json')
+
+
+@dataclass(frozen=True)
+class Sprite:
+    """The drawing of one class, and its usual size in pixels."""
+
+    width: int
+    height: int
+    parts: Sequence[Part]
+
+    def draw(self, canvas: ImageDraw.ImageDraw, box: Sequence[int], colours: dict[Material, Colour]) -> None:
+        """Draw the object so that it fills a box."""
+        x, y, width, height = box
+        for shape, material, left, top, right, bottom in self.parts:
+            corners = (
+                x + left * (width - 1),
+                y + top * (height - 1),
+                x + right * (width - 1),
+                y + bottom * (height - 1),
+            )
+            getattr(canvas, shape)(corners, fill=colours[material])
+
+
+def _wheels(top: float, width: float, *lefts: float) -> list[Part]:
+    return [('ellipse', 'tyre', left, top, left + width, 1) for left in lefts]
+
+
+def _windows(*lefts: float) -> list[Part]:
+    return [('rectangle', 'glass', left, 0.15, left + 0.15, 0.5) for left in lefts]
+
+
+SPRITES = dict(
+    Pedestrian=Sprite(12, 28, [
+        ('ellipse', 'skin', 0.2, 0, 0.8, 0.25),
+        ('rectangle', 'paint', 0, 0.25, 1, 0.62),
+        ('rectangle', 'tyre', 0.15, 0.62, 0.38, 1),
+        ('rectangle', 'tyre', 0.62, 0.62, 0.85, 1),
+    ]),
+    Cyclist=Sprite(22, 26, [
+        *_wheels(0.62, 0.42, 0, 0.58),
+        ('rectangle', 'paint', 0.35, 0.22, 0.65, 0.72),
+        ('ellipse', 'skin', 0.36, 0, 0.66, 0.24),
+    ]),
+    Car=Sprite(34, 18, [
+        ('rectangle', 'glass', 0.25, 0, 0.75, 0.4),
+        ('rectangle', 'paint', 0, 0.38, 1, 0.8),
+        ('rectangle', 'lamp', 0.9, 0.42, 1, 0.58),
+        *_wheels(0.62, 0.2, 0.1, 0.68),
+    ]),
+    Truck=Sprite(40, 30, [
+        ('rectangle', 'paint', 0, 0, 0.68, 0.8),
+        ('rectangle', 'glass', 0.72, 0.3, 1, 0.55),
+        ('rectangle', 'lamp', 0.72, 0.55, 1, 0.8),
+        *_wheels(0.74, 0.19, 0.05, 0.3, 0.76),
+    ]),
+    Tram=Sprite(48, 24, [
+        ('rectangle', 'paint', 0, 0, 1, 0.85),
+        *_windows(0.06, 0.3, 0.54, 0.78),
+        *_wheels(0.74, 0.13, 0.12, 0.75),
+    ]),
+    Tricycle=Sprite(28, 22, [
+        ('rectangle', 'paint', 0, 0.4, 0.6, 0.75),
+        ('rectangle', 'lamp', 0.66, 0.25, 0.85, 0.7),
+        ('ellipse', 'skin', 0.62, 0, 0.88, 0.28),
+        *_wheels(0.66, 0.26, 0, 0.3, 0.74),
+    ]),
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -149,3 +225,20 @@ def _place_objects(labels: np.ndarray, random: np.random.Generator) -> list[tupl
 def _shade(colour: Colour, factor: float | Sequence[float]) -> Colour:
     red, green, blue = np.multiply(colour, factor).clip(0, 255).astype(int).tolist()
     return red, green, blue
+
+
+def write_drive(video: Path, scenes: Path, frames: int) -> None:
+    """Write night scenes into the folder ``scenes``, and the same pictures as a video."""
+    write_scenes(scenes, train=(0, 0, frames, 0), test=0, seed=1)
+    writer = cv2.VideoWriter(str(video), cv2.VideoWriter.fourcc(*'MJPG'), 1, (WIDTH, HEIGHT))
+    for image in sorted((scenes / NIGHT_IMAGES).iterdir()):
+        writer.write(cv2.cvtColor(np.asarray(open_rgb(image)), cv2.COLOR_RGB2BGR))
+    writer.release()
+
+
+def label_picks(picks: Sequence[dict[str, Any]], scenes: Path, labels: Path) -> None:
+    """Write a COCO file with the generator's own boxes for these image records of the drive."""
+    content, names = read_json(scenes / NIGHT_LABELS), {pick['frame'] + 1: pick['file_name'] for pick in picks}
+    images = [dict(image, file_name=names[image['id']]) for image in content['images'] if image['id'] in names]
+    boxes = [box for box in content['annotations'] if box['image_id'] in names]
+    write_json(labels, dict(content, images=images, annotations=boxes))

@@ -1,5 +1,6 @@
-"""Turns the flags that name a user's footage into a scenario of one task."""
+"""Turns the flags that name a user's labels into a scenario."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from mmclad.config.schema import IGNORE, normalize_name
+from mmclad.config.schema import IGNORE, ScenarioSpec, normalize_name
 from mmclad.datasets.footage import Footage
 from mmclad.datasets.formats.discovery import choose, data_set_root, label_sets, read_labels
-from mmclad.datasets.formats.guards import check_labels
+from mmclad.datasets.formats.pre_labels import check_labels
 from mmclad.datasets.frames import DONT_CARE, FrameTable
 from mmclad.errors import InputError, suggestion
 from mmclad.files import portable_path
 from mmclad.logs import silenced
 
+logger = logging.getLogger(__name__)
 _HELD_OUT = 0.2
 
 
@@ -108,3 +110,15 @@ def pairs(texts: Sequence[str], flag: str, form: str) -> dict[str, str]:
         if not text.partition('=')[0].strip() or '=' not in text:
             raise InputError(f'{flag} takes {form}, and got "{text}".')
     return {key.strip(): value.strip() for key, _, value in (text.partition('=') for text in texts)}
+
+
+def scenario_to_test(run: ScenarioSpec, data: DataFlags, split: str | None) -> tuple[ScenarioSpec, str]:
+    """All the labels as one task with a run's classes, and its split to score. That matters if they have several."""
+    keys = replace(data, data=data.val_data or data.data, val_data=None).scenario(run.classes, run.class_map)
+    name, labels = keys['tasks'][0]['name'], keys['tasks'][0]['train']
+    scenario = ScenarioSpec.model_validate(keys | dict(tasks=[dict(name=name, val=labels, test=labels)], hold_out=None))
+    sets = label_sets(portable_path(scenario.data_root) / portable_path(labels['ann_file']))
+    if len(sets) > 1 and not split:
+        split = 'test' if any(part.split == 'test' for part in sets) else 'val'
+        logger.info('The labels have several splits, and %s is scored. --split chooses another.', split)
+    return scenario, split or 'val'

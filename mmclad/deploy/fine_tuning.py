@@ -1,28 +1,147 @@
-"""The experiment that fine-tunes a public model on a user's labels, without a config."""
+"""The experiment that fine-tunes a public model on a user's labels, with a recipe that suits the machine."""
 
 import logging
-from collections.abc import Mapping
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+import torch
 from mmengine.config import ConfigDict
 
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import Experiment, experiment_of, read_config, set_input_size
 from mmclad.config.schema import IGNORE, ScenarioSpec, normalize_name
 from mmclad.datasets.class_graph import ClassGraph
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.scenario import Scenario
 from mmclad.deploy.data_flags import DataFlags
-from mmclad.deploy.public_models import open_public_model
-from mmclad.deploy.recipe import Machine, recipe
+from mmclad.deploy.public_models import PublicModel, open_public_model
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path
 from mmclad.runs.folder import RunFolder
+from mmclad.speedups.switches import cpu_has_bfloat16
 
 logger = logging.getLogger(__name__)
-
+# Images are scaled until the median object's side has this many pixels, within the two bounds below.
+_OBJECT_SIDE = 32
+_LEAST_OF_TESTED_SIZE = 0.6  # DETR trains on shortest sides from 480, and is tested at 800
+_MOST_CPU_PIXELS = 1024 * 576
+_FLIP = dict(type='RandomFlip', prob=0.5)
+_NEW_CLASSES = PACKAGED_CONFIGS / '_base_' / 'public_new_classes.py'
 _BASE = PACKAGED_CONFIGS / '_base_' / 'public.py'
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the choices depend on."""
+
+    has_gpu: bool
+    has_bfloat16: bool  # in the CPU's hardware
+    processes: int = 1
+    is_main: bool = True
+
+    @classmethod
+    def here(cls, launcher: str | None) -> 'Machine':
+        """This machine, with the number of processes that the launcher started."""
+        variables = ('SLURM_NTASKS', 'SLURM_PROCID') if launcher == 'slurm' else ('WORLD_SIZE', 'RANK')
+        is_launched = launcher != 'none' and (launcher or 'TORCHELASTIC_RUN_ID' in os.environ)
+        processes, rank = (int(os.environ.get(name, 0)) if is_launched else 0 for name in variables)
+        return cls(torch.cuda.is_available(), cpu_has_bfloat16(), processes or 1, rank == 0)
+
+
+def recipe(
+    model: PublicModel,
+    frames: Sequence[Frame],
+    machine: Machine,
+    has_new_classes: bool = False,
+    size: tuple[int, int] | None = None,
+) -> dict[str, Any]:
+    """The config keys that are chosen. A GPU trains all of the model, and a CPU what comes after the costly parts."""
+    config = model.config | ({} if machine.has_gpu else _frozen(model.config, machine))
+    if size and 'architecture' in config:  # these fix the anchors of RT-DETR and D-FINE to one size
+        fixed = ('anchor_image_size', 'eval_size')
+        config['architecture'] = {key: value for key, value in config['architecture'].items() if key not in fixed}
+    is_cached = config.get('frozen') == 'encoder'
+    images_to_see, most_epochs = (100_000, 12) if machine.has_gpu else (1000, 4)
+    workers = 2 if machine.has_gpu else 0
+    load = dict(type='LoadImageFromFile')
+    pack = dict(type='PackDetInputs')
+    resize = _resize(model, frames, machine, size)
+    flips = [] if is_cached else [_FLIP]  # a flipped image would be encoded again
+    chosen = ConfigDict(
+        model=config,
+        amp=config.get('frozen_dtype') == 'bfloat16',
+        methods=[dict(type='FeatureCache')] if is_cached else [],
+        train_pipeline=[load, dict(type='LoadAnnotations'), resize, *flips, pack],
+        test_pipeline=[load, resize, pack],
+        train_cfg=dict(max_epochs=min(math.ceil(images_to_see / len(frames)), most_epochs)),
+        train_dataloader=dict(batch_size=_batch_size(8 if machine.has_gpu else 4, machine), num_workers=workers),
+        test_dataloader=dict(batch_size=1, num_workers=workers),  # so that no image is padded
+    )
+    if has_new_classes:
+        learn_new_classes(chosen, len(frames), machine)
+    return chosen
+
+
+def learn_new_classes(config: ConfigDict, images: int, machine: Machine) -> None:
+    """Change a config that ``recipe`` made, so that it can learn a class which its weights lack from so many images.
+
+    DETR's encoder has learned to pass over all but its own classes, and no decoder can bring back what it dropped.
+    """
+    config.update(read_config(_NEW_CLASSES))
+    model = config.model
+    if model.get('architecture', {}).get('model_type') == 'detr':
+        model.auxiliary_loss = True
+        model.architecture = dict(model.architecture, dropout=0.0)
+    if model.get('frozen') == 'encoder':
+        model.frozen = 'backbone'
+    if _FLIP not in config.train_pipeline:
+        config.train_pipeline.insert(-1, ConfigDict(_FLIP))
+    images_to_see, most_epochs = (100_000, 100) if machine.has_gpu else (2600, 30)
+    config.train_cfg = dict(max_epochs=min(math.ceil(images_to_see / images), most_epochs))
+    if not machine.has_gpu:
+        # Small batches give more steps. Images pass one by one, so that none is padded and each is found in the cache.
+        config.train_dataloader.batch_size = _batch_size(2, machine)
+        config.optim_wrapper.accumulative_counts = config.train_dataloader.batch_size // machine.processes
+
+
+def _batch_size(least: int, machine: Machine) -> int:
+    return machine.processes * math.ceil(least / machine.processes)
+
+
+def _frozen(model: dict[str, Any], machine: Machine) -> dict[str, Any]:
+    if model['type'] != 'HubDetector':
+        is_resnet = model['backbone']['type'] in ('ResNet', 'ResNeXt')
+        return dict(backbone=dict(model['backbone'], frozen_stages=4)) if is_resnet else {}
+    if model['architecture']['model_type'] != 'detr':
+        return dict(frozen='backbone')
+    return dict(frozen='encoder', frozen_dtype='bfloat16' if machine.has_bfloat16 else 'float32')
+
+
+def _resize(
+    model: PublicModel, frames: Sequence[Frame], machine: Machine, wanted: tuple[int, int] | None
+) -> dict[str, Any]:
+    sized = [(frame, frame.size) for frame in frames if frame.size]
+    scale = wanted or model.size
+    kind = 'YolosResize' if model.config.get('architecture', {}).get('model_type') == 'yolos' else 'Resize'
+    if not sized:  # the images are missing, which the run will report
+        return dict(type=kind, scale=scale, keep_ratio=model.keeps_ratio)
+    long, short = np.median([sorted(size, reverse=True) for _, size in sized], axis=0)
+    if model.keeps_ratio and not wanted:
+        sides = np.concatenate([np.sqrt(frame.boxes[:, 2:].prod(1)) * long / max(size) for frame, size in sized])
+        tested = min(max(scale) / long, min(scale) / short)
+        suited = _OBJECT_SIDE / np.median(sides) if len(sides) else tested
+        factor = np.clip(suited, _LEAST_OF_TESTED_SIZE * tested, tested)
+        if not machine.has_gpu:
+            factor = min(factor, math.sqrt(_MOST_CPU_PIXELS / (long * short)))
+        scale = (round(factor * long), round(factor * short))
+    # The processors of transformers smooth an image that they shrink, as Pillow does and OpenCV does not.
+    smooths = model.config['type'] == 'HubDetector' and max(scale) < long
+    return dict(type=kind, scale=scale, keep_ratio=model.keeps_ratio) | (dict(backend='pillow') if smooths else {})
 
 
 def fine_tuning_experiment(

@@ -13,21 +13,21 @@ from pathlib import Path
 import numpy as np
 
 from mmclad.config.schema import Settings, SplitSpec, TaskSpec, normalize_name
-from mmclad.datasets.attributes import lost_attributes
 from mmclad.datasets.checks import check_images
-from mmclad.datasets.coverage import covering_sample, spread
-from mmclad.datasets.frames import Frame
+from mmclad.datasets.frames import Frame, lost_attributes
+from mmclad.datasets.holdout import covering_sample, spread
 from mmclad.datasets.near_duplicates import Fingerprints, unseen_frames
 from mmclad.datasets.scenario import Scenario
 from mmclad.datasets.unlabelled import unlabelled_frames
 from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections, ImageDetections
-from mmclad.evaluation.own_predictions import OwnPredictions
+from mmclad.evaluation.prediction_files import OwnPredictions
 from mmclad.files.scratch import Scratch
 from mmclad.gate.evidence import MEMORY, NEW, OLD, Evidence, write_late_evidence
 from mmclad.runs.check_sets import (
     CheckImage,
     CheckSet,
+    Provenance,
     domains_of,
     read_check_sets,
     stored_check_set,
@@ -36,7 +36,6 @@ from mmclad.runs.check_sets import (
 )
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import FrameStore, name_in_store, stored_name
-from mmclad.runs.provenance import Provenance
 from mmclad.runs.trained import Trained, keeps_fingerprints, read_trained
 
 logger = logging.getLogger(__name__)

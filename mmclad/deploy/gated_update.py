@@ -13,8 +13,8 @@ from mmclad.config.schema import GateSpec, Settings, SplitSpec, normalize_name
 from mmclad.deploy.further_evidence import LateJudge, LateLabels, Model, memory_evidence, model_labelled
 from mmclad.deploy.thresholds import choose_thresholds
 from mmclad.errors import InputError
+from mmclad.evaluation.detections import Predicted
 from mmclad.evaluation.operating_points import BEST_F1, ThresholdRule
-from mmclad.evaluation.pooling import Predicted
 from mmclad.gate.clearance import clear
 from mmclad.gate.evidence import OLD, stored_evidence
 from mmclad.gate.judging import judge, unchecked_labels

@@ -7,7 +7,7 @@ from typing import Any
 
 from mmengine.config import ConfigDict
 
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import Experiment, experiment_of, read_config
 from mmclad.config.schema import as_list, normalize_name
 from mmclad.datasets.formats.coco import read_coco
@@ -15,7 +15,7 @@ from mmclad.deploy.data_flags import DataFlags
 from mmclad.deploy.update import without_replay
 from mmclad.errors import InputError, as_input_error, listing
 from mmclad.files import portable_path
-from mmclad.models.weights.files import read_weights
+from mmclad.models.weights import read_weights
 
 logger = logging.getLogger(__name__)
 

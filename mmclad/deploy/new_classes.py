@@ -6,7 +6,7 @@ from typing import Any
 
 from mmengine.config import ConfigDict
 
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import read_config
 from mmclad.config.schema import IGNORE, ScenarioSpec, normalize_name
 from mmclad.deploy.data_flags import DataFlags

@@ -20,17 +20,17 @@ from mmclad.datasets.frames import Frame
 from mmclad.datasets.images import as_displayed
 from mmclad.datasets.pictures import PICTURES, Mark, draw, drawn_name
 from mmclad.deploy.detectors import detection_experiment
-from mmclad.detection.inference import Inference, OnImages
+from mmclad.detection.scoring import Inference, OnImages
+from mmclad.detection.stock_runner import image_detections
 from mmclad.engine.distributed import Ranks
+from mmclad.engine.hooks import ProgressBar
 from mmclad.engine.process import mmdetection_process, to_device
-from mmclad.engine.progress import ProgressBar
 from mmclad.engine.threads import sharing_cores
 from mmclad.evaluation.detections import ImageDetections
-from mmclad.evaluation.metric import image_detections
 from mmclad.files import atomic_writer
 from mmclad.files.outputs import Output
 from mmclad.files.scratch import Scratch
-from mmclad.models.adapters.router import scene_features
+from mmclad.models.adapted_detector import scene_features
 from mmclad.models.building import ModelBuilder
 from mmclad.runs.folder import RunFolder
 from mmclad.speedups.switches import tune_process

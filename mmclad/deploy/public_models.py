@@ -15,10 +15,9 @@ from pydantic import BaseModel, Field, PositiveFloat
 from mmclad.config.experiment import read_config
 from mmclad.errors import InputError, as_input_error, suggestion
 from mmclad.files import portable_path, read_json
-from mmclad.models.hub.architecture import import_transformers, plain_architecture
-from mmclad.models.hub.families import family_of
-from mmclad.models.hub.weights import class_names
-from mmclad.models.weights.downloads import NoSuchFile, NotFetched, file_beside, locate, pinned
+from mmclad.models.hub.architecture import family_of, import_transformers, plain_architecture
+from mmclad.models.hub.detector import class_names
+from mmclad.models.weights import NoSuchFile, NotFetched, file_beside, locate, pinned
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,7 @@ from mmclad.files import read_json, write_bytes, write_json, writing_to
 from mmclad.files.outputs import Output
 from mmclad.files.scratch import Scratch
 from mmclad.gate.clearance import clear
-from mmclad.gate.verdict import Verdict
-from mmclad.gate.wording import verdict_notes
+from mmclad.gate.verdict import Verdict, verdict_notes
 from mmclad.runs.folder import RunFolder
 
 THRESHOLDS, EXPORT, ONNX_GRAPH, ONNX_DESCRIPTION = 'thresholds.json', 'export.json', 'model.onnx', 'model.json'

@@ -10,15 +10,15 @@ import numpy as np
 
 from mmclad.config.experiment import Experiment
 from mmclad.config.names import normalize_name
-from mmclad.config.walking import entries
-from mmclad.datasets.coverage import ENOUGH
+from mmclad.config.options import entries
 from mmclad.datasets.frames import Frame
+from mmclad.datasets.holdout import ENOUGH
 from mmclad.datasets.scenario import Scenario
 from mmclad.errors import InputError, listing, printable
 from mmclad.evaluation.summary import first_rows
 from mmclad.models.building import ModelBuilder
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.stored_predictions import read_truth
+from mmclad.runs.results import read_truth
 
 _NEXT_TO_NOTHING = 5  # points of mAP50
 _FEW_STEPS = 1000

@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from mmclad.config.schema import Settings, SplitName
-from mmclad.datasets.attributes import STORED_FROM
-from mmclad.datasets.coverage import ENOUGH
-from mmclad.datasets.frames import Frame
+from mmclad.datasets.frames import STORED_FROM, Frame
+from mmclad.datasets.holdout import ENOUGH
 from mmclad.datasets.scenario import Scenario
 from mmclad.deploy.detectors import detection_experiment
 from mmclad.errors import InputError, listing
-from mmclad.evaluation.detections import Detections, ImageDetections
+from mmclad.evaluation.detections import Detections, ImageDetections, Predicted, pool
 from mmclad.evaluation.matching import ClassMatches, match
 from mmclad.evaluation.operating_points import (
     BEST_F1,
@@ -26,16 +25,14 @@ from mmclad.evaluation.operating_points import (
     f1_score,
     precision_and_recall,
 )
-from mmclad.evaluation.pooling import Predicted, pool
 from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.summary import first_rows
 from mmclad.gate.evidence import late_evidence, stored_evidence
 from mmclad.gate.verdict import FEWEST_BOXES, ChosenThresholds
-from mmclad.runs.check_sets import CheckSet, stored_check_set
+from mmclad.runs.check_sets import CheckSet, read_provenance, stored_check_set
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import check_stored_images, stored_name
-from mmclad.runs.provenance import read_provenance
-from mmclad.runs.stored_predictions import evaluation_spec, read_predicted
+from mmclad.runs.results import evaluation_spec, read_predicted
 
 logger = logging.getLogger(__name__)
 

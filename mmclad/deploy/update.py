@@ -7,7 +7,7 @@ from typing import Any
 
 from mmengine.config import ConfigDict
 
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import Experiment, experiment_of, read_config
 from mmclad.deploy.data_flags import DataFlags, pairs
 from mmclad.deploy.detectors import detection_experiment, outside
@@ -70,7 +70,7 @@ def update_experiment(
 
 def _fit_to_new_classes(config: ConfigDict, data: DataFlags, update: RunFolder, launcher: str | None) -> None:
     """The recipe for known classes cannot learn a new one. A stopped update keeps what it began with."""
-    from mmclad.deploy.recipe import Machine, learn_new_classes
+    from mmclad.deploy.fine_tuning import Machine, learn_new_classes
 
     if not update.has_progress:
         learn_new_classes(config, len(data.as_written()[0].frames), Machine.here(launcher))

@@ -1,5 +1,6 @@
-"""Makes the ``Task`` and ``HeldOut`` objects that methods are given."""
+"""Builds a detection run's methods, and the ``Task`` and ``HeldOut`` objects that they are given."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,22 +10,46 @@ import numpy as np
 from mmdet.models import BaseDetector
 from mmengine.dataset import pseudo_collate
 
-from mmclad.datasets.coverage import spread
+from mmclad.config.experiment import Experiment
+from mmclad.config.options import entries
 from mmclad.datasets.frame_dataset import FrameDataset
 from mmclad.datasets.frames import Frame
+from mmclad.datasets.holdout import spread
 from mmclad.datasets.loading import Transforms, build_loader, iterate
 from mmclad.datasets.samplers import SampleKey
-from mmclad.detection.inference import OnImages
-from mmclad.detection.plans import DetectionPlan
-from mmclad.detection.scorer import Scorer
-from mmclad.detection.stages import Stage
+from mmclad.detection.plans import Stage
+from mmclad.detection.scoring import OnImages, Scorer
+from mmclad.detection.update_plans import DetectionPlan
+from mmclad.engine.method_set import build_methods, configure_model
+from mmclad.errors import InputError, as_input_error
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.precision import score
-from mmclad.methods import Batch, HeldOut, Task
+from mmclad.methods import Batch, HeldOut, Method, Task
 from mmclad.methods.pixels import hide_ignored
+from mmclad.models.necks import fit_neck
 from mmclad.seeding import derive_seed
 
 _DESCRIBED = 200  # frames that stand for a task without labels
+
+
+def detection_methods(experiment: Experiment) -> tuple[list[Method], Experiment]:
+    """The experiment's methods, and the experiment with the model as it will be built and saved."""
+    if experiment.config.model.get('type') == 'DistilledDetector':
+        raise InputError(
+            "DistilledDetector is for a stock Runner. Here, name the detector and add 'Distillation' to methods."
+        )
+    for keys, value in entries(experiment.config.model):
+        if keys[-1] == 'mask_head' and value:
+            raise InputError(f'mmclad learns boxes only. Set model.{".".join(map(str, keys))} to None in the config.')
+    methods = build_methods(experiment.section('methods'), Method, 'detection')
+    for method in methods:
+        if method.memory_size and not experiment.settings.keep_images:
+            raise InputError(f'{type(method).__name__} stores images, which --no-images forbids. Leave one out.')
+    config = copy.deepcopy(experiment.config)
+    configure_model(methods, config.model, experiment.settings.seed)
+    with as_input_error('Cannot build the backbone'):
+        fit_neck(config.model)
+    return methods, Experiment(config, experiment.settings)
 
 
 @dataclass(frozen=True)

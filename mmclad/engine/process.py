@@ -22,11 +22,11 @@ from mmengine.registry import DefaultScope
 from mmengine.visualization import Visualizer
 from torch import nn
 
-from mmclad.compat.checkpointing import non_reentrant_checkpoints
+from mmclad.compat.ops import non_reentrant_checkpoints
 from mmclad.config.options import import_components
 from mmclad.config.schema import TuningSpec
 from mmclad.engine.distributed import Ranks
-from mmclad.engine.mixed_precision import keep_boxes_in_float32
+from mmclad.engine.runner import keep_boxes_in_float32
 from mmclad.engine.threads import THREAD_VARIABLES, sharing_cores
 from mmclad.logs import messages_to
 from mmclad.seeding import reseed

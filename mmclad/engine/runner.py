@@ -1,31 +1,125 @@
-"""MMEngine's Runner, as the engine uses it for a task or a stream."""
+"""MMEngine's Runner and its loop, as the engine uses them for a task or a stream."""
 
 import copy
+import math
 import uuid
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torch
+from mmdet.models import BaseRoIExtractor, BBoxHead, TOODHead
+from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmengine.config import Config, ConfigDict
 from mmengine.hooks import CheckpointHook, EMAHook, Hook
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.model import MMDistributedDataParallel
 from mmengine.optim import OptimWrapper
 from mmengine.registry import DefaultScope
-from mmengine.runner import Runner
+from mmengine.runner import BaseLoop, Runner
 from mmengine.visualization import Visualizer
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import SGD
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mmclad.compat.ops import is_compiled_op
 from mmclad.config.schema import TuningSpec, as_list
 from mmclad.engine.distributed import Ranks
-from mmclad.engine.loop import StepLoop
-from mmclad.engine.mixed_precision import with_amp
-from mmclad.errors import InputError, as_input_error
+from mmclad.errors import InputError, MmcladError, as_input_error
 from mmclad.registry import LOOPS
-from mmclad.speedups.switches import tune_optimizer
+from mmclad.speedups.switches import gains_from_amp, tune_optimizer
 
 # The engine saves, shuffles and scores itself.
 _REPLACED_HOOKS = dict(checkpoint=None, sampler_seed=None)
+
+
+class Bfloat16OptimWrapper(OptimWrapper):
+    """Trains in bfloat16, which needs no loss scaling. Unlike MMEngine's AmpOptimWrapper, it works on a CPU."""
+
+    @contextmanager
+    def optim_context(self, model: nn.Module) -> Iterator[None]:
+        with super().optim_context(model), torch.autocast(next(model.parameters()).device.type, torch.bfloat16):
+            yield
+
+
+def with_amp(optim_wrapper: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """The config of an optimizer wrapper that trains in mixed precision on this device, if that is quicker."""
+    if device.type == 'cuda' and (
+        optim_wrapper['type'] == 'AmpOptimWrapper' or not torch.cuda.is_bf16_supported(including_emulation=False)
+    ):
+        return {**optim_wrapper, 'type': 'AmpOptimWrapper'}
+    plain = {key: value for key, value in optim_wrapper.items() if key not in ('loss_scale', 'dtype')}
+    return {**plain, 'type': Bfloat16OptimWrapper if gains_from_amp(device) else OptimWrapper}
+
+
+def keep_boxes_in_float32(detector: nn.Module) -> None:
+    """Keep anchors and RoIs out of the features' type, since in bfloat16 1101 to 1107 are all 1104.
+
+    mmcv's ops run in float32 too: their kernels have no bfloat16, and most of them take positions.
+    """
+    for name, module in detector.named_modules():
+        is_hub_box_layer = isinstance(module, nn.Linear) and name.startswith('network.') and 'bbox' in name
+        if isinstance(module, TOODHead):  # it calls an op as a function
+            module.deform_sampling = partial(_in_float32, module, 'deform_sampling')
+        if is_hub_box_layer or is_compiled_op(module):
+            module.forward = partial(_in_float32, module, 'forward')
+        elif isinstance(module, BaseRoIExtractor):
+            module.register_forward_pre_hook(lambda module, inputs: _to_float32(inputs))
+        elif isinstance(module, BaseDenseHead | BBoxHead):
+            module.register_forward_hook(lambda module, inputs, outputs: _to_float32(outputs))
+
+
+def _in_float32(module: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
+    device = next(leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+    with torch.autocast(device.type, enabled=False):
+        return getattr(type(module), method)(module, *_to_float32(args), **_to_float32(kwargs))
+
+
+def _to_float32(nested: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, nested)
+
+
+class StepLoop(BaseLoop):
+    """Goes from any step to the last one. Beside MMEngine's hook points it calls ``after_step``."""
+
+    def __init__(self, runner: Runner, dataloader: Any, first_step: int, steps: int, epoch_length: int) -> None:
+        super().__init__(runner, dataloader)
+        self.epoch_length = epoch_length
+        self.max_iters, self.max_epochs = steps, math.ceil(steps / epoch_length)
+        self.iter, self.epoch = first_step, first_step // epoch_length
+
+    def run(self) -> nn.Module:
+        """Train to the last step."""
+        runner, first_step = self.runner, self.iter
+        runner.optim_wrapper.initialize_count_status(runner.model, 0, -1)  # it counts passes, which is not `iter`
+        runner.call_hook('before_train')
+        runner.model.train()
+        while self.iter < self.max_iters:
+            if self.iter == first_step or self.iter % self.epoch_length == 0:
+                runner.call_hook('before_train_epoch')
+            self.run_step()
+            self.iter += 1
+            if self.iter % self.epoch_length == 0:
+                runner.call_hook('after_train_epoch')
+                self.epoch += 1
+            runner.call_hook('after_step')
+        runner.call_hook('after_train')
+        return runner.model
+
+    @abstractmethod
+    def run_step(self) -> None:
+        """Train on one batch, between the hook points ``before_train_iter`` and ``after_train_iter``."""
+
+
+def diverged(losses: Mapping[str, float], place: str, images: str) -> MmcladError:
+    """The error for a step whose loss is not finite."""
+    terms = ', '.join(f'{name} = {value}' for name, value in losses.items() if not math.isfinite(value))
+    return MmcladError(
+        f'The loss is NaN or infinite at {place} ({terms}), on {images}. '
+        'Checkpoints from before it are whole. Lower the learning rate, or set optim_wrapper.clip_grad.'
+    )
 
 
 class ManagedRunner(Runner):

@@ -1,5 +1,7 @@
 """The skeleton that both tracks train on. It only loops: hooks score, save, log and stop."""
 
+import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,17 +11,82 @@ from mmengine.hooks import Hook
 from torch import nn
 
 from mmclad.config.experiment import Experiment
-from mmclad.engine.clock import Clock
+from mmclad.datasets.scenario import Scenario
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.method_set import check_layers_are_saved, check_loadable, stored_state
-from mmclad.engine.plan import Plan
 from mmclad.engine.process import to_device
-from mmclad.engine.resuming import newest_checkpoint, resumed_record
 from mmclad.engine.runner import ManagedRunner
+from mmclad.errors import InputError, listing
 from mmclad.models.building import ModelBuilder
 from mmclad.registry import HOOKS
-from mmclad.runs.checkpoints import Checkpoint, CheckpointStore
-from mmclad.runs.folder import RunFolder
+from mmclad.runs.checkpoints import Checkpoint, CheckpointStore, read_checkpoint
+from mmclad.runs.folder import RunFolder, RunRecord
+
+logger = logging.getLogger(__name__)
+JOINT = 'joint'  # the name of the one row of joint training
+
+
+class Clock:
+    """Goes on from the seconds and the laps of a checkpoint."""
+
+    def __init__(self, seconds: float, times: list[dict[str, float]]) -> None:
+        self.times = times  # for each row, the seconds of each activity
+        self._began_at = time.monotonic() - seconds
+
+    @property
+    def seconds(self) -> float:
+        """Since the run began, without the time that it stood still."""
+        return time.monotonic() - self._began_at
+
+    def lap(self, row: int, activity: str) -> None:
+        """Book the time since the last lap."""
+        self.times += [{} for _ in range(row + 1 - len(self.times))]
+        booked = sum(seconds for activities in self.times for seconds in activities.values())
+        self.times[row][activity] = self.times[row].get(activity, 0) + self.seconds - booked
+
+
+class Plan(ABC):
+    """What a run trains on and is scored on, with all of that checked. Only a plan knows what kind of run it is."""
+
+    scenario: Scenario
+    rows: list[str]  # of the score matrix: one for each thing that is learned in turn
+    parent_id: str | None = None  # of the run that this one goes on from
+
+    @property
+    def learned(self) -> list[str]:
+        """The names that the final model is said to have learned."""
+        return self.rows
+
+    @abstractmethod
+    def new_record(self, world_size: int) -> RunRecord:
+        """The record of a run that starts afresh."""
+
+
+def newest_checkpoint(folder: RunFolder, store: CheckpointStore, ranks: Ranks) -> Checkpoint | None:
+    """The newest checkpoint that is whole, the same on all ranks. None if the run has not begun."""
+    with ranks.sharing_errors():
+        newest = store.newest_whole() if ranks.is_main else None
+        if ranks.is_main and newest is None and folder.has_progress:
+            raise InputError(f'{folder.path} has a model but no checkpoint to go on from. Choose another --work-dir.')
+    if (newest := ranks.gather(newest)[0]) is None:
+        return None
+    logger.info('Resuming from %s.', newest)
+    with ranks.sharing_errors():
+        return read_checkpoint(newest)
+
+
+def resumed_record(folder: RunFolder, plan: Plan, resumed: Checkpoint) -> RunRecord:
+    """The run's record with this resume noted, if its labels and its parent are still the same."""
+    record = folder.read_record()
+    if changed := plan.scenario.changed_since(record.annotation_hashes):
+        raise InputError(
+            f'Cannot resume {folder.path}, since {listing(changed)} changed. Restore it, or start a new run.'
+        )
+    if record.parent != plan.parent_id:
+        raise InputError(f'Cannot resume {folder.path}, which was started from another run than this.')
+    record.resumed_from.append([resumed.task, resumed.step])
+    return record
+
 
 TrackPlan = TypeVar('TrackPlan', bound=Plan)
 

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmclad.config.names import Interpolation
-from mmclad.evaluation.accuracy import CropLabels, class_accuracy
 from mmclad.evaluation.matching import ClassMatches
 from mmclad.evaluation.precision import average_precision
-from mmclad.evaluation.summary import to_json
+from mmclad.evaluation.summary import CropLabels, class_accuracy, to_json
 
 RESAMPLES = 1000
 _CELLS_AT_ONCE = 2**22

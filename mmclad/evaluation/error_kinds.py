@@ -1,10 +1,14 @@
-"""How much AP each kind of error costs, as TIDE defines them (Bolya et al., 2020)."""
+"""What a detector gets wrong: the AP that each kind of error costs, and the objects that it has lost."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from mmclad.config.schema import Interpolation
-from mmclad.evaluation.matching import Assignment, Matcher
-from mmclad.evaluation.overlaps import overlaps
+from mmclad.datasets.frames import Frame
+from mmclad.evaluation.detections import Detections
+from mmclad.evaluation.matching import Assignment, Matcher, best_scores, overlaps
 from mmclad.evaluation.precision import class_precision
 
 MISSED, WRONG_CLASS, LOOSE_BOX, BOTH, DUPLICATE, BACKGROUND = ERROR_KINDS = (
@@ -17,6 +21,9 @@ MISSED, WRONG_CLASS, LOOSE_BOX, BOTH, DUPLICATE, BACKGROUND = ERROR_KINDS = (
 )
 # A detection is on an object from the first IoU, and near it from the second.
 FOREGROUND_IOU, BACKGROUND_IOU = 0.5, 0.1
+
+# The gap between the two scores keeps out objects that only hover around a threshold.
+FOUND_SCORE, LOST_SCORE = 0.5, 0.2
 
 
 def lost_precision(matcher: Matcher, classes: int, interpolation: Interpolation) -> dict[str, float]:
@@ -75,3 +82,27 @@ def _errors(matcher: Matcher, assignment: Assignment) -> tuple[dict[str, np.ndar
     first_fit = np.argmax(list(tests.values()), axis=0)
     errors = {kind: assignment.miss[0] & (first_fit == number) for number, kind in enumerate(tests)}
     return errors, np.where(errors[LOOSE_BOX], same_target, other_target)
+
+
+class LostObject(NamedTuple):
+    """A box of a frame, with its best earlier score and its score now."""
+
+    row: int  # that saw it best
+    frame: Frame
+    box: int
+    then: float
+    now: float
+
+
+def lost_objects(frames: Sequence[Frame], rows: Sequence[Detections]) -> list[LostObject]:
+    """The objects that an earlier row found and the last row misses, the largest fall first."""
+    scores = np.stack([best_scores(frames, found) for found in rows])
+    places = [(frame, box) for frame in frames for box in range(len(frame.boxes))]
+    then, now = scores[:-1].max(axis=0), scores[-1]
+    lost = np.flatnonzero(
+        (then >= FOUND_SCORE) & (now < LOST_SCORE) & ~np.concatenate([frame.crowd for frame in frames])
+    )
+    return [
+        LostObject(int(scores[:-1, at].argmax()), *places[at], float(then[at]), float(now[at]))
+        for at in map(int, lost[np.argsort(now[lost] - then[lost], kind='stable')])
+    ]

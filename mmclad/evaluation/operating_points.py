@@ -1,6 +1,7 @@
-"""Precision and recall at a threshold on the score, and the rules that choose one. Both are fractions here."""
+"""What a score is worth: precision and recall at a threshold, the rules that choose one, and calibration."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,10 @@ BEST_F1 = 'f1'
 # The least score that counts where a class has no threshold.
 DEFAULT_MIN_SCORE = 0.3
 _RULE = re.compile(r'(precision|recall)\s*=\s*(\d*\.?\d+)')
+_BINS = 10
+
+
+# MERGED: Precision and recall at a threshold on the score, and the rules that choose one. Both are fractions here.
 
 
 @dataclass(frozen=True)
@@ -83,3 +88,28 @@ def precision_and_recall(matches: ClassMatches, threshold: float, weights: np.nd
     )
     undefined = np.where(objects > 0, 0, np.nan)
     return hits / np.maximum(hits + misses, 1) + undefined, hits / np.maximum(objects, 1) + undefined
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """For each tenth of the range of scores that has detections: their count, mean score and share of hits."""
+
+    counts: np.ndarray
+    scores: np.ndarray
+    precision: np.ndarray
+
+    @classmethod
+    def of(cls, matches: Sequence[ClassMatches]) -> 'Calibration':
+        """That of all these classes together, at their first IoU threshold."""
+        scores = np.concatenate([found.scores[found.hit[0] | found.miss[0]] for found in matches])
+        is_hit = np.concatenate([found.hit[0, found.hit[0] | found.miss[0]] for found in matches])
+        bins = (scores * _BINS).astype(int).clip(0, _BINS - 1)
+        counts = np.bincount(bins)
+        means = (np.bincount(bins, values)[counts > 0] / counts[counts > 0] for values in (scores, is_hit))
+        return cls(counts[counts > 0], *means)
+
+    @property
+    def expected_error(self) -> float | None:
+        """The gap between score and precision in percent, averaged over the detections (Naeini et al., 2015)."""
+        gaps = np.abs(self.scores - self.precision)
+        return 100 * float(np.average(gaps, weights=self.counts)) if len(self.counts) else None

@@ -1,10 +1,10 @@
-"""Reads another tool's predictions, and matches their images, classes and sizes to the ground truth."""
+"""Reads another tool's predictions, and tells labels that are only a model's predictions."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,25 +13,29 @@ import numpy as np
 
 from mmclad.background import in_background
 from mmclad.config.names import normalize_name
-from mmclad.datasets.formats.coco_boxes import annotation_boxes
-from mmclad.datasets.formats.coco_results import Results, read_plain_results
+from mmclad.datasets.formats.coco import Results, annotation_boxes, read_plain_results
 from mmclad.datasets.formats.finder import path_parts
 from mmclad.datasets.formats.records import Records, id_key, image_size
 from mmclad.datasets.frames import Frame, FrameTable
 from mmclad.datasets.sizes import Size, check_pixels, count_fractions, is_same_shape, is_same_size
 from mmclad.errors import InputError, listing
-from mmclad.evaluation.detections import Detections, id_positions
-from mmclad.evaluation.overlaps import overlaps
+from mmclad.evaluation.detections import Detections, ImageDetections, id_positions
+from mmclad.evaluation.matching import overlaps
 from mmclad.files import portable_path, read_json, size_of, without_collection
 
 logger = logging.getLogger(__name__)
-
 _UNKNOWN = -1
 _CLEARLY_BETTER = 1.1
 _IMAGES_SAMPLED = 100
 _BOXES_SAMPLED = 20
 _FEWEST_HITS = 5
 _BY_ID = 'Correct the names, or to match by id, give only the list of predictions, without names.'
+
+# In pixels. Exports round a corner to a hundredth, or to a whole pixel.
+_EXACT, _ROUNDED = 0.06, 0.55
+# Frames of a video are predicted before they are encoded, which moves a box by about this share of its side.
+_ENCODED = 0.01
+_MOST, _FEWEST_BOXES = 0.8, 10
 
 
 @contextmanager
@@ -242,3 +246,42 @@ def _frames_named(names: Sequence[str], frames: Sequence[Frame], path: Path) -> 
     if len(matched := [at for at in found if at != _UNKNOWN]) > len(set(matched)):
         raise InputError(f'Several images of {path} fit the same one of the ground truth. {_BY_ID}')
     return found
+
+
+# MERGED: Tells labels that are a model's own predictions. Scored on those, it would be perfect, and any update worse.
+
+
+@dataclass(frozen=True)
+class OwnPredictions:
+    """Which frames have only the boxes that the model finds there."""
+
+    is_own: np.ndarray
+    is_all: bool  # so many of the boxes are the model's that nobody can have drawn them
+
+    @classmethod
+    def of(cls, frames: Sequence[Frame], found: Sequence[ImageDetections]) -> 'OwnPredictions':
+        """Compare the frames' labels with what a model ``found`` on each."""
+        offsets = [_offsets(frame, boxes) for frame, boxes in zip(frames, found, strict=True)]
+        is_own = np.array([len(part) > 0 and (abs(part) <= _EXACT).all() for part in offsets], bool)
+        every = np.concatenate([np.empty((0, 4)), *offsets])
+        is_matched = np.isfinite(every).all(1)
+        if len(every) < _FEWEST_BOXES or is_matched.mean() < _MOST:
+            return cls(is_own, is_all=False)
+        # A format may cut the fractions off, or count pixels from 1.
+        shift = np.median(every[is_matched], axis=0).clip(-1, 1)
+        sides = np.concatenate([frame.boxes[~frame.crowd, 2:] for frame in frames])
+        is_near = (abs(every - shift) <= np.maximum(_ENCODED * np.tile(sides, 2), _ROUNDED)).all(1)
+        is_all = bool(is_near.mean() >= _MOST)
+        return cls(is_own | is_all, is_all)
+
+
+def _offsets(frame: Frame, found: ImageDetections) -> np.ndarray:
+    """For each object, how far its corners are from those of the nearest detection of its class."""
+    boxes, _, labels = found
+    objects = frame.only(~frame.crowd)
+    if not len(boxes):
+        return np.full((len(objects.boxes), 4), np.inf)
+    offsets = objects.boxes[:, None] - boxes
+    offsets[..., 2:] += offsets[..., :2]
+    offsets[objects.labels[:, None] != labels] = np.inf
+    return offsets[np.arange(len(offsets)), abs(offsets).max(2).argmin(1)]

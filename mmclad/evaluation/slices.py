@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from mmclad.config.schema import EvaluationSpec, normalize_name
-from mmclad.datasets.attributes import NOT_STORED, lost_attributes, scene_attributes
-from mmclad.datasets.coverage import ENOUGH
-from mmclad.datasets.frames import Frame
+from mmclad.datasets.frames import NOT_STORED, Frame, lost_attributes, scene_attributes
+from mmclad.datasets.holdout import ENOUGH
 from mmclad.errors import InputError, listing
+from mmclad.evaluation.detections import Predicted
 from mmclad.evaluation.matching import ClassMatches, Matcher
-from mmclad.evaluation.pooling import Predicted
 from mmclad.evaluation.precision import all_thresholds, scores_of
 
 SIZE = 'size'

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmclad.errors import InputError, MmcladError, listing, printable
-from mmclad.gate.verdict import Verdict, read_verdict
-from mmclad.gate.wording import verdict_notes
+from mmclad.gate.verdict import Verdict, read_verdict, verdict_notes
 from mmclad.runs.folder import RunFolder
 
 NOT_JUDGED, NO_UPDATE = 'not judged', 'no update'

@@ -8,9 +8,9 @@ from mmclad.datasets.formats.coco import coco_table, to_coco
 from mmclad.datasets.frames import Frame
 from mmclad.evaluation.detections import Detections
 from mmclad.files import check_format, portable_path, read_json, write_json
+from mmclad.runs.check_sets import Provenance, read_provenance
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.provenance import Provenance, read_provenance
-from mmclad.runs.stored_predictions import read_truth
+from mmclad.runs.results import read_truth
 
 OLD, NEW, MEMORY = 'old', 'new', 'memory'
 LATE_FORMAT = 1

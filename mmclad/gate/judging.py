@@ -11,20 +11,19 @@ from typing import Any
 import numpy as np
 
 from mmclad.config.schema import EvaluationSpec
-from mmclad.datasets.coverage import ENOUGH, box_counts
 from mmclad.datasets.frames import Frame
+from mmclad.datasets.holdout import ENOUGH, box_counts
 from mmclad.evaluation.bootstrap import RESAMPLES, Difference, draws, resampled_precision
-from mmclad.evaluation.detections import Detections
+from mmclad.evaluation.detections import Detections, Predicted
 from mmclad.evaluation.matching import ClassMatches, best_scores
 from mmclad.evaluation.operating_points import DEFAULT_MIN_SCORE, f1_score, precision_and_recall
-from mmclad.evaluation.pooling import Predicted
 from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.slices import AttributeIndex, Slice, SliceMatcher
 from mmclad.evaluation.summary import mean_of_defined
 from mmclad.gate.evidence import MEMORY, NEW, OLD, Evidence
 from mmclad.gate.limits import AP, F1, KEPT, PRECISION, RECALL, Limits
 from mmclad.gate.verdict import FEWEST_BOXES, ChosenThresholds, GateLine, Verdict
-from mmclad.runs.stored_predictions import evaluation_spec
+from mmclad.runs.results import evaluation_spec
 
 # A fall is sure if the score rose in at most this share of the resamples: for a domain, and for one of its classes.
 _DOUBT = (0.025, 0.005)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from mmclad.config.schema import normalize_name
-from mmclad.datasets.attributes import lost_attributes
-from mmclad.datasets.coverage import box_counts
-from mmclad.datasets.frames import Frame
+from mmclad.datasets.frames import Frame, lost_attributes
+from mmclad.datasets.holdout import box_counts
 from mmclad.errors import InputError, listing, suggestion
 from mmclad.evaluation.slices import NOT_STORED_NOTE, SIZES, AttributeIndex, Slice
 

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from pydantic import PositiveInt, validate_call
 
-from mmclad.datasets.domains import read_domains
+from mmclad.datasets.checks import read_domains
 from mmclad.datasets.frame_dataset import FrameDataset
 from mmclad.errors import InputError
-from mmclad.memory.buffer import fair_shares
-from mmclad.memory.policies import Candidates, Policy
+from mmclad.memory.policies import Candidates, Policy, fair_shares
 from mmclad.registry import DATASETS, POLICIES
 from mmclad.seeding import derive_seed
 

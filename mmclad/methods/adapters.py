@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pydantic import Field, validate_call
 
-import mmclad.models.adapters.detector  # noqa: F401
+import mmclad.models.adapted_detector  # noqa: F401
 from mmclad.errors import InputError, as_input_error
 from mmclad.methods import HeldOut, Method, Task
 from mmclad.registry import METHODS

@@ -17,7 +17,7 @@ from mmclad.errors import InputError
 from mmclad.methods import Batch, Method, Task
 from mmclad.methods.base import Share
 from mmclad.methods.pixels import hide, patch_mask
-from mmclad.models.learning import learning_parameters
+from mmclad.models.class_layers import learning_parameters
 from mmclad.registry import METHODS
 
 logger = logging.getLogger(__name__)

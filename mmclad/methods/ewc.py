@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveInt, validate_call
 from torch import Tensor
 
 from mmclad.methods import Batch, Method, Task
-from mmclad.models.learning import fix_statistics, learning_parameters
+from mmclad.models.class_layers import fix_statistics, learning_parameters
 from mmclad.registry import METHODS
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import torch
 from mmdet.models import DETR, BaseDetector
 from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import get_box_tensor
 from mmengine.dist import all_reduce, broadcast
 from mmengine.structures import InstanceData
 from pydantic import Field, validate_call
@@ -18,18 +19,18 @@ from torchvision.transforms.v2.functional import gaussian_blur
 from mmclad.errors import InputError
 from mmclad.methods import Batch, Method, Task, TrainingData
 from mmclad.methods.base import Share
-from mmclad.methods.pixels import hide, picture, unpadded
-from mmclad.methods.teacher_labels import CONFIDENT, ClassThresholds, CollapseWatch, split_by_confidence
+from mmclad.methods.pixels import box_mask, hide, patch_mask, picture, unpadded
+from mmclad.methods.pseudo_labels import CONFIDENT, ClassThresholds, CollapseWatch, split_by_confidence
+from mmclad.models.class_layers import is_statistic, learning_state
 from mmclad.models.hub.detector import HubDetector
-from mmclad.models.learning import is_statistic, learning_state
 from mmclad.registry import METHODS
 
 logger = logging.getLogger(__name__)
-
 _UPDATES = 100  # of the teacher in a task. More would cost time and hardly change the average
 _AVERAGED = 0.15  # the share of a task's steps that the teacher mostly averages over
 _CHECKED = 0.3  # the share of labelled images that the teacher is tried on, to set its thresholds
 _TOTALS = ('checked', 'unlabelled', 'confident', 'labels')  # what a step counts: two kinds of image, and of box
+_PATCHES = 16  # across the shorter side, so that most objects keep some of their pixels
 
 
 @METHODS.register_module()
@@ -181,3 +182,32 @@ def strongly_augmented(pixels: Tensor) -> Tensor:
     if greys < 0.1:
         pixels = pixels.mean(0, keepdim=True).expand_as(pixels)
     return gaussian_blur(pixels, [5, 5], [0.1 + sigma] * 2) if blurs < 0.3 and min(pixels.shape[1:]) > 2 else pixels
+
+
+@METHODS.register_module()
+class Masking(Method):
+    """Hides random patches, as MIC does (Hoyer et al., 2023), and whole objects, as ERNIE hides entities.
+
+    The teacher has seen the whole image, and its labels stay.
+
+    Args:
+        patches: The share of an image that is hidden.
+        objects: The chance that an object which the teacher found is hidden.
+    """
+
+    idle_in_first_task = True
+
+    @validate_call
+    def __init__(self, patches: Share = 0.3, objects: Share = 0.1) -> None:
+        self._patches, self._objects = patches, objects
+
+    def setup(self) -> None:
+        earlier = self.run.methods[: list(self.run.methods).index(self)]
+        if not any(isinstance(method, MeanTeacher) for method in earlier):
+            raise InputError('It needs the labels of a MeanTeacher. List one before it.')
+
+    def prepare(self, batch: Batch) -> None:
+        for index in batch.unlabelled:
+            image, boxes = unpadded(batch, index), get_box_tensor(batch.samples[index].gt_instances.bboxes)
+            objects = boxes[torch.rand(len(boxes)) < self._objects]
+            hide(image, patch_mask(image, _PATCHES, self._patches) | box_mask(objects, image))

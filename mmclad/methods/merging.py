@@ -1,4 +1,4 @@
-"""Takes the weights part of the way back to those that the earlier tasks left."""
+"""Methods that average weights: over a task's steps, and with those that the earlier tasks left."""
 
 import logging
 import math
@@ -7,27 +7,58 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import Field, validate_call
+from pydantic import Field, NonNegativeFloat, validate_call
 from torch import Tensor
 
-from mmclad.datasets.coverage import spread
 from mmclad.datasets.frames import Frame
+from mmclad.datasets.holdout import spread
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.matching import match
 from mmclad.evaluation.precision import average_precision
 from mmclad.methods import Method, Task
 from mmclad.methods.base import Share
-from mmclad.methods.teacher_labels import CONFIDENT
-from mmclad.models.learning import learning_state
+from mmclad.methods.pseudo_labels import CONFIDENT
+from mmclad.models.class_layers import learning_state
 from mmclad.registry import METHODS
 
 logger = logging.getLogger(__name__)
-
 _IMAGES = 100
 _FULL_SCORE = 100
 _BACKING_OFF = (1, 1 / 2, 1 / 4)
 _FIRST_LOOK, _ENOUGH_OBJECTS = 4, 80  # every fourth image, if those have so many objects
 _NOISE = 0.2  # a smaller fall, in points of AP50, is chance, even if it is a large share of a very low score
+
+
+@METHODS.register_module()
+class WeightAveraging(Method):
+    """Averages the weights over a task. Step t counts about t ** ``power``, which suits a task of any length."""
+
+    @validate_call
+    def __init__(self, power: NonNegativeFloat = 3, first_task: bool = True) -> None:
+        self._power = power
+        self.idle_in_first_task = not first_task
+        self._average: dict[str, Tensor] | None = None
+
+    def start_task(self, task: Task) -> None:
+        self._average = {} if task.index or not self.idle_in_first_task else None
+
+    @torch.no_grad()
+    def after_step(self, step: int, steps: int) -> None:
+        if self._average is None:
+            return
+        for name, now in learning_state(self.run.detector).items():
+            average = self._average[name].to(now) if step > 1 else now.clone()
+            self._average[name] = average.lerp_(now, (self._power + 1) / (self._power + step))
+            if step == steps:
+                now.copy_(average)
+        if step == steps:
+            self._average = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(average=self._average)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._average = state['average']
 
 
 @METHODS.register_module()

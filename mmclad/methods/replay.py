@@ -11,16 +11,15 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field, PositiveInt, validate_call
 
-from mmclad.datasets.coverage import spread
 from mmclad.datasets.frames import Frame
+from mmclad.datasets.holdout import spread
 from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.matching import match
 from mmclad.evaluation.operating_points import OperatingPoints, ThresholdRule
-from mmclad.memory.buffer import Memory
-from mmclad.memory.policies import Candidates, Policy
+from mmclad.memory.policies import Candidates, Memory, Policy
 from mmclad.methods import Method, Task, TrainingData
-from mmclad.methods.teacher_labels import CONFIDENT
+from mmclad.methods.pseudo_labels import CONFIDENT
 from mmclad.registry import METHODS, POLICIES
 from mmclad.runs.frame_store import FrameStore, Record
 

@@ -1,6 +1,7 @@
-"""Builds a config's model, with its first weights or with those of a run."""
+"""Builds a config's model, with its first weights or those of a run, and grows its heads for new classes."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,22 +9,22 @@ from typing import Any
 
 from mmdet.registry import MODELS
 from mmengine.model import BaseModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmclad.config.experiment import Experiment, set_num_classes
 from mmclad.errors import InputError, as_input_error
-from mmclad.models.hub.detector import HubDetector
-from mmclad.models.hub.weights import for_hub_detector
-from mmclad.models.weights.downloads import fetch_weights
-from mmclad.models.weights.files import read_weights
-from mmclad.models.weights.pretrained import (
+from mmclad.models.hub.detector import HubDetector, for_hub_detector
+from mmclad.models.pretrained import (
     load_checked,
     load_detector,
     load_part,
     take_pretrained_parts,
     without_pretrained,
 )
+from mmclad.models.weights import Weights, fetch_weights, read_weights
 from mmclad.seeding import derive_seed, reseed
+
+_NEW_CLASS_PRIOR = 0.01
 
 
 @dataclass(frozen=True)
@@ -101,3 +102,22 @@ class ModelBuilder:
         target = f'model with {len(self.classes)} classes'
         load_checked(model, read_weights(checkpoint).tensors, str(checkpoint), target)
         return model
+
+
+def grown_model(builder: ModelBuilder, detector: nn.Module, known: int) -> BaseModule:
+    """Copy a detector that has the first ``known`` classes, and add rows for the rest."""
+    classes = builder.classes
+    reseed(derive_seed(builder.seed, 'new classes', known))
+    model = builder.architecture()
+    model.init_weights()
+    old, new, added = detector.state_dict(), model.state_dict(), len(classes) - known
+    rows = {
+        key: (len(new[key]) - len(old[key])) // added
+        for key in new.keys() & old.keys()
+        if new[key].shape != old[key].shape
+    }
+    load_detector(model, Weights('The model', old, classes[:known]), classes, rows)
+    for key in (key for key in rows if len(new[key]) == len(classes) + 1):
+        # Under a softmax, a random row would lower every old class's score. A weak copy of the background's does not.
+        new[key][known:-1] = new[key][-1] + (math.log(_NEW_CLASS_PRIOR) if key.endswith('bias') else 0)
+    return model

@@ -1,4 +1,4 @@
-"""Finds the layers of a detector that have rows for each class, and what its loss asks of them."""
+"""Finds a detector's parts: the layers that have rows for each class, and those that training changes."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -117,3 +117,26 @@ def recording_scores(detector: BaseDetector, layers: Sequence[ClassLayer]) -> It
         for layer in layers:
             hooks.enter_context(layer.module.register_forward_hook(partial(note_call, layer)))
         yield record
+
+
+def is_statistic(name: str) -> bool:
+    """Whether a key of a state dict is one of BatchNorm's running statistics."""
+    return name.endswith(('.running_mean', '.running_var'))
+
+
+def learning_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters that get gradients, by name."""
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def learning_state(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters that learn and BatchNorm's statistics. Changing these tensors changes the model."""
+    parameters = {name: parameter.detach() for name, parameter in learning_parameters(model).items()}
+    return parameters | {name: buffer for name, buffer in model.named_buffers() if is_statistic(name)}
+
+
+def fix_statistics(model: nn.Module) -> None:
+    """Has BatchNorm use the statistics that it predicts with, until ``train`` is called again."""
+    for module in model.modules():
+        if getattr(module, 'track_running_stats', False):
+            module.eval()

@@ -10,7 +10,7 @@ from mmdet.models import AnchorHead, BaseDetector, BBoxHead, CascadeRoIHead, DII
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mmclad.speedups.rcnn.extractor import NO_IMAGE
+from mmclad.speedups.rcnn.heads import NO_IMAGE
 
 Part = Literal['backbone', 'neck', 'rpn', 'roi']
 

@@ -9,15 +9,13 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mmclad import __version__
-from mmclad.datasets.coverage import ENOUGH
-from mmclad.evaluation.lost_objects import FOUND, MISSED
+from mmclad.datasets.holdout import ENOUGH
+from mmclad.evaluation.error_kinds import FOUND_SCORE, LOST_SCORE
 from mmclad.evaluation.summary import first_rows, mean_of_defined, to_json
 from mmclad.files import write_text, writing_to
-from mmclad.report.charts import Chart, line_chart, shade
-from mmclad.report.comparison import Comparison, compare
-from mmclad.report.exports import FORMATS
+from mmclad.report.comparison import FORMATS, Comparison, compare
 from mmclad.report.runs import FinishedRun
-from mmclad.report.sections import sections
+from mmclad.report.sections import Chart, line_chart, sections, shade
 from mmclad.report.tables import interval_text
 from mmclad.runs.folder import RunFolder
 
@@ -81,7 +79,12 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        shade=shade, version=__version__, found=FOUND, missed=MISSED, enough=ENOUGH, most_unfolded=_MOST_UNFOLDED
+        shade=shade,
+        version=__version__,
+        found=FOUND_SCORE,
+        missed=LOST_SCORE,
+        enough=ENOUGH,
+        most_unfolded=_MOST_UNFOLDED,
     )
     environment.filters.update(
         progress=_progress,

@@ -1,22 +1,24 @@
-"""A finished run as reports and comparisons see it, from its folder alone."""
+"""Finished runs as reports see them, grouped where they differ in their seed alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mmclad.errors import InputError
-from mmclad.evaluation.accuracy import CropLabels, summarise_stream
 from mmclad.evaluation.bootstrap import Difference, draws, resampled_accuracy, resampled_precision
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.matching import match
 from mmclad.evaluation.precision import iou_thresholds
-from mmclad.evaluation.summary import mean_of_defined, summarise
+from mmclad.evaluation.summary import CropLabels, mean_of_defined, summarise, summarise_stream
 from mmclad.files import read_json, sha256
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.stored_predictions import evaluation_spec, read_truth, truth_digest
+from mmclad.runs.results import evaluation_spec, read_truth, truth_digest
+
+# Beside the keys that may change on a resume, these do not make a variant.
+_IGNORED = ('seed', 'check', 'keep_images', 'custom_imports', 'test_dataloader')
 
 
 @dataclass(frozen=True)
@@ -103,3 +105,53 @@ def check_comparable(first: FinishedRun, other: FinishedRun) -> None:
     for name, digest in first.truth_digests.items():
         if other.truth_digests[name] != digest:
             raise InputError(f'{refusal}: "{name}" was scored on other images or boxes.')
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The runs of one config, which differ only in their seed."""
+
+    name: str
+    keys: dict[str, Any]  # those in which the variants differ
+    runs: list[FinishedRun]
+    notes: dict[str, str] = field(default_factory=dict)  # text for more columns
+
+
+def group(runs: Sequence[FinishedRun]) -> list[Variant]:
+    """Sort runs into variants, in the order in which they first appear."""
+    groups: dict[str, tuple[dict[str, Any], list[FinishedRun]]] = {}
+    for run in runs:
+        keys = _keys(run)
+        _, members = groups.setdefault(repr(sorted(keys.items())), (keys, []))
+        for other in members:
+            if other.results['run']['seed'] == run.results['run']['seed']:
+                raise InputError(f'{other.folder.path} and {run.folder.path} have one config and seed. Leave one out.')
+        members.append(run)
+    configs = [keys for keys, _ in groups.values()]
+    differing = [key for key in {key: None for keys in configs for key in keys} if len(_values(configs, [key])) > 1]
+
+    naming: list[str] = []
+    for key in sorted(differing, key=lambda key: (key != 'methods', key.count('.'))):
+        if len(_values(configs, [*naming, key])) > len(_values(configs, naming)):
+            naming.append(key)
+    return [
+        Variant(_name(keys, naming or ['methods']), {key: keys.get(key) for key in differing}, members)
+        for keys, members in groups.values()
+    ]
+
+
+def _keys(run: FinishedRun) -> dict[str, Any]:
+    experiment = run.folder.read_experiment(builds=False)
+    methods = ' + '.join(method.type for method in experiment.config.methods)
+    keys = experiment.decisive_keys(_IGNORED)
+    keys['methods'] = methods or ('joint training' if experiment.settings.joint else 'fine-tuning')
+    return keys | dict(parent=run.results['run']['parent'])
+
+
+def _values(configs: Sequence[dict[str, Any]], keys: Sequence[str]) -> set[str]:
+    return {repr([config.get(key) for key in keys]) for config in configs}
+
+
+def _name(keys: dict[str, Any], naming: Sequence[str]) -> str:
+    parts = [keys[key] if key == 'methods' else f'{key}={keys[key]}' for key in naming if key in keys]
+    return ', '.join(parts) or f'without {naming[0]}'

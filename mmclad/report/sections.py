@@ -1,27 +1,244 @@
 """What the page shows of one run."""
 
+import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from mmclad.datasets.pictures import thumbnail
+from mmclad.config.schema import EvaluationSpec
+from mmclad.datasets.frames import lost_attributes
+from mmclad.datasets.pictures import COLOURS, thumbnail
 from mmclad.errors import InputError
-from mmclad.evaluation.summary import first_rows, to_json
-from mmclad.gate.verdict import Verdict, read_verdict
-from mmclad.gate.wording import headline, verdict_notes
-from mmclad.report.charts import Chart, line_chart
-from mmclad.report.continuous import continuous_section
-from mmclad.report.domains import domain_sections
-from mmclad.report.kinds import RunKind
+from mmclad.evaluation.error_kinds import ERROR_KINDS, lost_precision
+from mmclad.evaluation.matching import ClassMatches
+from mmclad.evaluation.operating_points import Calibration, OperatingPoints
+from mmclad.evaluation.precision import class_precision, iou_thresholds
+from mmclad.evaluation.slices import SIZE, AttributeIndex, Slice, SliceMatcher
+from mmclad.evaluation.summary import first_rows, learned_at, mean_of_defined, run_steps, stability, to_json
+from mmclad.gate.verdict import Verdict, headline, read_verdict, verdict_notes
 from mmclad.report.runs import FinishedRun
-from mmclad.report.tables import caption, rules_text
+from mmclad.report.tables import RunKind, caption, rules_text
 from mmclad.report.verdicts import verdict_tables
+from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import FrameStore, Record
-from mmclad.runs.gallery import read_gallery
+from mmclad.runs.results import evaluation_spec, read_gallery, read_points, read_predicted, read_truth
 
+WIDTH, HEIGHT = 520, 250
+_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 34, 12, 28
+_MOST_TICKS = 8
+Points = Sequence[tuple[float, float]]
+
+# An attribute with more values is a timestamp or an id, and is left to `mmclad test --by`.
+_MOST_VALUES, _MOST_KEYS, _MOST_CURVES = 12, 6, 8
+_RECALLS = np.linspace(0, 1, 51)
 _THUMBNAILS, _SIDE = 6, 128
+
+
+# MERGED: Lays out the page's line charts and colours its heat maps. The templates draw them.
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One line of a chart, in pixels."""
+
+    name: str
+    colour: str
+    before: list[tuple[float, float]]  # its points up to the row that learns it
+    points: list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """The lines and the axes of a chart, in pixels."""
+
+    lines: list[Curve]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, int]]
+    width: int = WIDTH
+    height: int = HEIGHT
+    left: int = _LEFT
+    right: int = WIDTH - _RIGHT
+    has_dividers: bool = False  # a line up from each tick
+
+
+def line_chart(
+    series: Mapping[str, Sequence[float | None]],
+    ticks: Sequence[str],
+    starts: Sequence[int] = (),
+    positions: Sequence[float] = (),
+) -> Chart:
+    """Lay out a line for each series.
+
+    A series may be shorter than ``ticks``, and then ends with them. ``starts`` has the tick at which each is learned.
+    """
+    values = [value for scores in series.values() for value in scores if value is not None] or [0]
+    step = next(step for step in (1, 2, 5, 10, 20, 25) if max(values) - min(values) <= 5 * step)
+    low = step * math.floor(min(values) / step)
+    high = max(step * math.ceil(max(values) / step), low + step)
+    positions = positions or range(len(ticks))
+
+    def x(tick: int) -> float:
+        return x_position(positions[tick], positions)
+
+    def y(value: float) -> float:
+        return round(_TOP + (HEIGHT - _TOP - _BOTTOM) * (high - value) / (high - low), 1)
+
+    lines = []
+    for number, (name, scores) in enumerate(series.items()):
+        start = starts[number] if len(starts) else 0
+        points = {
+            at: (x(at), y(value)) for at, value in enumerate(scores, len(ticks) - len(scores)) if value is not None
+        }
+        before, after = ([point for at, point in points.items() if sign * (at - start) >= 0] for sign in (-1, 1))
+        lines.append(Curve(name, COLOURS[number % len(COLOURS)], before, after))
+    x_ticks = [(x(at), name) for at, name in enumerate(ticks)][:: math.ceil(len(ticks) / _MOST_TICKS)]
+    return Chart(lines, x_ticks, [(y(value), value) for value in range(low, high + 1, step)])
+
+
+def x_position(value: float, positions: Sequence[float]) -> float:
+    """Where a value lies on an axis that goes from the first position to the last."""
+    span = positions[-1] - positions[0]
+    return round(_LEFT + (WIDTH - _LEFT - _RIGHT) * ((value - positions[0]) / span if span else 0.5), 1)
+
+
+def percent_chart(series: Mapping[str, tuple[Points, Points]]) -> Chart:
+    """Lay out the points of each series before and after, on two axes from 0 to 100%. The points are fractions."""
+
+    def placed(points: Points) -> list[tuple[float, float]]:
+        width, height = WIDTH - _LEFT - _RIGHT, HEIGHT - _TOP - _BOTTOM
+        return [(round(_LEFT + width * x, 1), round(_TOP + height * (1 - y), 1)) for x, y in points]
+
+    lines = [
+        Curve(name, COLOURS[number % len(COLOURS)], placed(before), placed(after))
+        for number, (name, (before, after)) in enumerate(series.items())
+    ]
+    ticks = {percent: placed([(percent / 100, percent / 100)])[0] for percent in range(0, 101, 20)}
+    return Chart(lines, [(x, str(at)) for at, (x, _) in ticks.items()], [(y, at) for at, (_, y) in ticks.items()])
+
+
+def shade(value: float | None, low: float, high: float, hue: int = 205) -> str:
+    """CSS for a cell, darker the nearer it is to ``high``."""
+    if value is None:
+        return ''
+    share = min(max((value - low) / (high - low), 0), 1) if high > low else 0.5
+    return f'background: hsl({hue} 65% {97 - 62 * share:.0f}%); color: {"#fff" if share > 0.75 else "#111"}'
+
+
+def continuous_section(folder: RunFolder, results: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A curve and a table row for each domain. None for a run that was scored between its tasks alone."""
+    if 'lowest' not in results['summary'] or not (points := read_points(folder)):
+        return None
+    domains, task_steps, known = results['columns'], results['run']['steps'], results['known']
+    steps, starts = run_steps(points, task_steps), learned_at(points, known)
+    series = {name: [point.scores[column] for point in points] for column, name in enumerate(domains)}
+    ends = [step for step, point in zip(steps, points, strict=True) if point.is_end]
+    ticks = [(x_position(step, steps), str(step)) for step in ends]
+    chart = line_chart(series, list(map(str, steps)), starts, steps)
+    figures = stability(points, task_steps, known)
+    rows = [
+        [name, series[name][start], lowest, area, series[name][-1]]
+        for name, start, lowest, area in zip(domains, starts, figures['lowest'], figures['area'], strict=True)
+    ]
+    return dict(chart=replace(chart, x_ticks=ticks, has_dividers=True), rows=rows)
+
+
+@dataclass(frozen=True)
+class Change:
+    """A figure before and after. A run of one row has no before."""
+
+    before: float | None
+    after: float | None
+    boxes: int | None = None  # that it rests on
+
+    @classmethod
+    def of(cls, figures: Sequence[float | None], boxes: int | None = None) -> 'Change':
+        """The change from the first of one or two figures to the last."""
+        return cls(figures[0] if len(figures) > 1 else None, figures[-1], boxes)
+
+
+@dataclass(frozen=True)
+class _Look:
+    """What one model's predictions on a domain come to. It is small, so that the predictions need not be kept."""
+
+    slices: list[np.ndarray]  # for each slice, the mean AP and then each class's
+    boxes: list[np.ndarray]  # shaped alike
+    errors: dict[str, float]
+    curves: list[Points]
+    calibration: Calibration
+
+    @classmethod
+    def of(cls, matcher: SliceMatcher, parts: Sequence[Slice], spec: EvaluationSpec) -> '_Look':
+        slices, boxes, whole = [], [], matcher.match(Slice())
+        for matches in map(matcher.match, parts):
+            by_class = class_precision(matches, spec.interpolation).mean(axis=0)
+            counts = [found.objects.sum() for found in matches]
+            slices.append(np.r_[mean_of_defined(by_class), by_class])
+            boxes.append(np.r_[sum(counts), counts])
+        errors = lost_precision(matcher.matcher, len(whole), spec.interpolation)
+        # As in the mean AP, a class without objects does not count: it may be unlabelled in this domain.
+        calibration = Calibration.of([found for found in whole if found.objects.any()])
+        return cls(slices, boxes, errors, list(map(_precision_by_recall, whole)), calibration)
+
+
+def domain_sections(folder: RunFolder, results: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The values that the template ``domain.html`` shows, for each domain whose predictions the folder has."""
+    last, sections = len(results['rows']) - 1, []
+    for column, learned_in in enumerate(first_rows(len(results['columns']), results['known']).tolist()):
+        # Before is when the domain was learned, or for the newest domain the row before that.
+        rows = [min(learned_in, last - 1), last] if last else [last]
+        is_labelled = results['matrix'][last][column] is not None
+        if is_labelled and all(folder.predictions_file(row, column).is_file() for row in rows):
+            sections.append(_section(folder, results, column, rows))
+    return sections
+
+
+def _section(folder: RunFolder, results: Mapping[str, Any], column: int, rows: Sequence[int]) -> dict[str, Any]:
+    classes, spec, truth = results['classes'], evaluation_spec(results), read_truth(folder, column)
+    index, thresholds = AttributeIndex(truth.frames), iou_thresholds(spec.metric, classes, spec)
+    keys = [key for key in index.keys if 1 < len(index.values(key)) <= _MOST_VALUES][:_MOST_KEYS]
+    parts = [Slice(), *(part for key in (SIZE, *keys) for part in index.slices([key]))]
+    looks = [
+        _Look.of(SliceMatcher(read_predicted(folder, row, column, truth), index, thresholds), parts, spec)
+        for row in rows
+    ]
+    before, after = looks[0] if len(looks) > 1 else None, looks[-1]
+    boxes = after.boxes[0][1:]
+    labels = np.flatnonzero(boxes).tolist()
+    drawn = sorted(sorted(labels, key=lambda label: -boxes[label])[:_MOST_CURVES])
+
+    def slice_row(at: int) -> list[Change]:
+        return [
+            Change.of([to_json(look.slices[at][cell]) for look in looks], int(after.boxes[at][cell]))
+            for cell in (0, *(label + 1 for label in labels))
+        ]
+
+    curves = {classes[label]: (before.curves[label] if before else [], after.curves[label]) for label in drawn}
+    reliability = [list(zip(look.calibration.scores, look.calibration.precision, strict=True)) for look in looks]
+    return dict(
+        name=results['columns'][column],
+        before=results['rows'][rows[0]] if before else None,
+        after=results['rows'][rows[-1]],
+        classes=[classes[label] for label in labels],
+        slices=[(*(part.conditions or [('', 'all')])[0], slice_row(at)) for at, part in enumerate(parts)],
+        lost_attributes=lost_attributes(truth.frames),
+        errors={kind: Change.of([look.errors[kind] for look in looks]) for kind in ERROR_KINDS},
+        curves=percent_chart(curves),
+        calibration=percent_chart({'all classes': (reliability[0] if before else [], reliability[-1])}),
+        calibration_error=Change.of([look.calibration.expected_error for look in looks]),
+    )
+
+
+def _precision_by_recall(matches: ClassMatches) -> Points:
+    """The best precision at each recall or beyond, as far as the class is recalled at all."""
+    points = OperatingPoints.of(matches)
+    if not points.recall.any():
+        return []
+    envelope = np.maximum.accumulate(points.precision[::-1])[::-1]
+    recalls = np.r_[_RECALLS[points.recall[-1] > _RECALLS], points.recall[-1]]
+    return list(zip(recalls.tolist(), envelope[points.recall.searchsorted(recalls)].tolist(), strict=True))
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,39 @@
 """Plain-text tables for the terminal."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rich.cells import cell_len
 
 from mmclad.config.names import METRIC_NAMES
-from mmclad.datasets.coverage import ENOUGH
+from mmclad.datasets.holdout import ENOUGH
 from mmclad.errors import printable
 from mmclad.evaluation.bootstrap import Difference
-from mmclad.evaluation.stability import STABILITY_FIGURES
-from mmclad.evaluation.summary import FIGURES
-from mmclad.report.kinds import RunKind
+from mmclad.evaluation.summary import FIGURES, STABILITY_FIGURES
 
 Cell = str | int | float | None
+
+
+# MERGED: How each kind of run is shown. Nothing else in this package asks which kind a run is.
+
+
+@dataclass(frozen=True)
+class RunKind:
+    """What differs between the reports of a training run, an import and an update."""
+
+    scored_on: str
+    has_rules: bool = False  # whether the challenge's rules apply to it
+    has_gate: bool = False
+
+    @classmethod
+    def of(cls, results: Mapping[str, Any]) -> 'RunKind':
+        """The kind of the run that has these results."""
+        if 'data' in results:  # from `mmclad test --data`
+            return cls(results['data'])
+        if results['run']['parent']:
+            return cls('the check sets', has_gate=True)
+        return cls(results['split'], has_rules=not results['run']['imported'])
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Cell]], text_columns: int = 1) -> str:

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mmclad.datasets.coverage import ENOUGH
+from mmclad.datasets.holdout import ENOUGH
 from mmclad.errors import printable
 from mmclad.evaluation.bootstrap import Difference
 from mmclad.evaluation.operating_points import DEFAULT_MIN_SCORE
-from mmclad.gate.verdict import GateLine, Verdict
-from mmclad.gate.wording import verdict_notes
+from mmclad.gate.verdict import GateLine, Verdict, verdict_notes
 from mmclad.report.tables import Cell, interval_text, table
 
 _HEADER = ('domain', 'class', 'images', 'boxes', 'before', 'after', 'change (95%)', 'since learned (95%)', 'limit', '')

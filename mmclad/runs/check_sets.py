@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mmclad.config.schema import Settings, SplitSpec, TaskSpec, normalize_name
+from mmclad.config.schema import ScenarioSpec, Settings, SplitSpec, TaskSpec, normalize_name
 from mmclad.datasets.checks import check_empty_frames, check_images
-from mmclad.datasets.coverage import cover, covering_sample, hold_out_each_class
 from mmclad.datasets.footage import Footage
 from mmclad.datasets.frames import Frame
-from mmclad.datasets.holdout import hold_out
+from mmclad.datasets.holdout import cover, covering_sample, hold_out, hold_out_each_class
 from mmclad.datasets.near_duplicates import unseen_frames
 from mmclad.datasets.scenario import Scenario, Split
 from mmclad.errors import InputError, suggestion
@@ -23,13 +22,42 @@ from mmclad.files import atomic_writer, check_format, portable_path, read_json, 
 from mmclad.files.scratch import command_folder
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import FrameStore, check_stored_images, name_of_content, stored_name
-from mmclad.runs.provenance import Provenance, read_provenance
 from mmclad.runs.trained import Trained, read_trained
 
 logger = logging.getLogger(__name__)
 
 # In format 2 every domain had labels. Format 1 had no provenance, and its images had no attributes or areas.
 CHECK_FORMAT = 3
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Which classes are labelled in a domain, if any, and where its check images come from."""
+
+    classes: list[str]
+    is_test: bool = False
+    maybe_trained_on: bool = False  # as by a model that was trained elsewhere, on data of which they are a part
+
+    @classmethod
+    def of_task(cls, scenario: ScenarioSpec, name: str) -> 'Provenance':
+        """What a scenario says of a task. One that it lacks is taken to have val images with every class."""
+        if not (task := next((task for task in scenario.tasks if task.name == name), None)):
+            return cls(list(scenario.classes))
+        has_val = any(split and split.ann_file for split in (scenario.val, task.val))
+        is_divided = scenario.train_fraction or scenario.hold_out
+        return cls([scenario.classes[label] for label in scenario.labels_of(task)], not (has_val or is_divided))
+
+    def labels(self, classes: list[str]) -> list[int]:
+        """The labels of the labelled classes, among these."""
+        return [label for label, name in enumerate(classes) if name in self.classes]
+
+
+def read_provenance(folder: RunFolder, column: int) -> Provenance:
+    """That of one of a run's domains. A check set of format 1 does not state it, so it is read from the config."""
+    content = read_json(folder.check_file(column))
+    if 'provenance' in content:
+        return Provenance(**content['provenance'])
+    return Provenance.of_task(folder.read_experiment(builds=False).settings.scenario, content['name'])
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,34 @@
-"""A run's checkpoints. Each is one file, whose name holds its place in the run and its checksum."""
+"""A run's tensor files: its checkpoints, ``model.pth``, and the methods' state."""
 
 import hashlib
 import io
 import logging
 import pickle
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mmclad.errors import InputError, MmcladError, listing
+from mmclad import __version__
+from mmclad.errors import InputError, MmcladError, as_input_error, listing
 from mmclad.files import atomic_writer, check_format, sha256
+from mmclad.models.weights import MODEL_FORMAT, cpu_state
 
 logger = logging.getLogger(__name__)
-
 CHECKPOINT_FORMAT = 1
 _DIGITS = 16
 _NAME = re.compile(rf'task(\d+)-step(\d+)-([0-9a-f]{{{_DIGITS}}})\.pth')
+METHODS_FORMAT = 1
+
+# A method's class name, and its state.
+NamedState = tuple[str, dict[str, Any]]
+
+
+# MERGED: A run's checkpoints. Each is one file, whose name holds its place in the run and its checksum.
 
 
 @dataclass
@@ -95,3 +104,24 @@ def read_checkpoint(path: Path) -> Checkpoint:
     check_format(content, CHECKPOINT_FORMAT, path)
     del content['format']
     return Checkpoint(**content)
+
+
+def write_model(path: Path, model: nn.Module, classes: Sequence[str], tasks: Sequence[str]) -> None:
+    """Write a model's weights as a checkpoint that MMDetection reads too."""
+    meta = dict(format=MODEL_FORMAT, mmclad=__version__, dataset_meta=dict(classes=list(classes)), tasks=list(tasks))
+    with atomic_writer(path) as file:
+        torch.save(dict(state_dict=cpu_state(model), meta=meta), file)
+
+
+def write_method_states(path: Path, states: Sequence[NamedState]) -> None:
+    """Write what an update of the run will start from."""
+    with atomic_writer(path) as file:
+        torch.save(dict(format=METHODS_FORMAT, methods=[dict(type=name, state=state) for name, state in states]), file)
+
+
+def read_method_states(path: Path) -> list[NamedState]:
+    """Read what ``write_method_states`` wrote."""
+    with as_input_error(f'Cannot read {path}'):
+        content = torch.load(path, map_location='cpu', weights_only=True)
+    check_format(content, METHODS_FORMAT, path)
+    return [(method['type'], method['state']) for method in content['methods']]

@@ -19,8 +19,7 @@ from mmclad.config.experiment import Experiment, experiment_of
 from mmclad.config.schema import Settings
 from mmclad.errors import InputError, as_input_error, listing
 from mmclad.files import PARTIAL_SUFFIX, check_format, portable_path, read_json, write_json, write_text, writing_to
-from mmclad.runs.imports import check_imports
-from mmclad.runs.stored_config import read_config, read_literal_config, write_config
+from mmclad.runs.stored_config import check_imports, read_config, read_literal_config, write_config
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mmclad.datasets.attributes import NOT_STORED, STORED_FROM, scene_attributes
-from mmclad.datasets.frames import Frame
+from mmclad.datasets.frames import NOT_STORED, STORED_FROM, Frame, scene_attributes
 from mmclad.errors import InputError, listing
 from mmclad.files import atomic_writer, check_format, read_json, sha256, write_json
 

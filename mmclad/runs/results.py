@@ -1,14 +1,34 @@
-"""What ``results.json`` holds on both tracks."""
+"""What a run stores of its scores: the matrix, the predictions behind it, and the objects that it lost."""
 
+import hashlib
+import json
 import platform
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
 from importlib import import_module
+from itertools import chain, islice, zip_longest
 from typing import Any
 
-from mmclad.config.schema import ScenarioSpec, normalize_name
-from mmclad.runs.folder import RESULTS_FORMAT
+from mmclad.config.schema import EvaluationSpec, ScenarioSpec, normalize_name
+from mmclad.datasets.formats.coco import coco_table, to_coco
+from mmclad.datasets.frames import NOT_STORED, FrameTable
+from mmclad.datasets.pictures import close_up
+from mmclad.datasets.scenario import Split
+from mmclad.errors import InputError
+from mmclad.evaluation.detections import Detections, Predicted
+from mmclad.evaluation.error_kinds import lost_objects
+from mmclad.evaluation.summary import Point, first_rows
+from mmclad.files import check_format, portable_path, read_json, without_collection, write_json
+from mmclad.runs.folder import RESULTS_FORMAT, RunFolder
 
 _PACKAGES = ('mmclad', 'torch', 'torchvision', 'mmengine', 'mmcv', 'mmdet', 'numpy')
+CONTINUOUS_FORMAT = 1
+
+# Files of format 1 have no number. Their images have no attributes, and each area is that of the box.
+TRUTH_FORMAT = 2
+GALLERY_FORMAT = 1
+_SHOWN, _SIDE = 24, 128
 
 
 def matrix_results(track: str, scenario: ScenarioSpec, rows: Sequence[str], **figures: Any) -> dict[str, Any]:
@@ -28,3 +48,105 @@ def rules_verdict(broken: Sequence[str], pretraining: str | None, allowed: Colle
 def versions() -> dict[str, str]:
     """Of Python and the packages that shape a result."""
     return dict(python=platform.python_version()) | {name: str(import_module(name).__version__) for name in _PACKAGES}
+
+
+def write_points(folder: RunFolder, points: Sequence[Point]) -> None:
+    """Store all the points so far."""
+    write_json(folder.continuous, dict(format=CONTINUOUS_FORMAT, points=list(map(asdict, points))))
+
+
+def read_points(folder: RunFolder) -> list[Point]:
+    """The stored points in their order, or none."""
+    if not folder.continuous.is_file():
+        return []
+    content = read_json(folder.continuous)
+    check_format(content, CONTINUOUS_FORMAT, folder.continuous)
+    return [Point(**point) for point in content['points']]
+
+
+def read_stored_scores(source: str, spec: EvaluationSpec, prefix: str) -> dict[str, float]:
+    """Each domain's score in a run's final row, or among the metrics that MMEngine wrote after a test."""
+    path = portable_path(source)
+    if path.is_dir() or path.name == RunFolder('').results.name:
+        results = RunFolder(path if path.is_dir() else path.parent).read_results()
+        for key, wanted in dict(track='detection', split=spec.split, interpolation=spec.interpolation).items():
+            if results.get(key) != wanted:
+                raise InputError(
+                    f'The scores in {path} do not compare: their {key} is {results.get(key)}, not {wanted}.'
+                )
+        return {name: cell[spec.metric] for name, cell in zip(results['columns'], results['scores'][-1], strict=True)}
+    content, start, end = read_json(path), f'{prefix}/', f'/{spec.metric}'
+    keys = [key for key in content if key.startswith(start) and key.endswith(end)] if isinstance(content, dict) else []
+    if not keys:
+        raise InputError(f'{path} has no score such as "{start}<domain>{end}". Give the JSON file that a test wrote.')
+    return {key.removeprefix(start).removesuffix(end): content[key] for key in keys}
+
+
+def evaluation_spec(results: Mapping[str, Any]) -> EvaluationSpec:
+    """How the scores in a run's results were made."""
+    return EvaluationSpec.model_validate({key: results[key] for key in EvaluationSpec.model_fields})
+
+
+def write_truth(folder: RunFolder, column: int, truth: FrameTable) -> None:
+    """Store the labels of a domain's scored images, as a COCO file."""
+    content = to_coco(truth.frames, truth.classes, truth.category_ids)
+    write_json(folder.truth_file(column), dict(format=TRUTH_FORMAT, **content))
+
+
+@without_collection()
+def read_truth(folder: RunFolder, column: int) -> FrameTable:
+    """The labels that a domain was scored against."""
+    path = folder.truth_file(column)
+    content = read_json(path)
+    truth = coco_table(content, path, lambda names: list(map(portable_path, names)))
+    if 'format' not in content:
+        return replace(truth, frames=[replace(frame, attributes={NOT_STORED: True}) for frame in truth.frames])
+    check_format(content, TRUTH_FORMAT, path)
+    return truth
+
+
+def truth_digest(folder: RunFolder, column: int) -> str:
+    """A hash of the images and boxes that a domain was scored on, which is the same in every format."""
+    truth = read_truth(folder, column)
+    digest = hashlib.sha256(json.dumps([truth.classes, list(truth.category_ids)]).encode())
+    for frame in truth.frames:
+        digest.update(json.dumps([frame.id, frame.path.name, frame.size, len(frame.boxes)]).encode())
+        digest.update(frame.boxes.tobytes() + frame.labels.tobytes() + frame.crowd.tobytes())
+    return digest.hexdigest()
+
+
+def read_predicted(folder: RunFolder, row: int, column: int, truth: FrameTable | None = None) -> Predicted:
+    """The frames and the detections behind a cell of the matrix. Give the ``truth`` if it is read already."""
+    truth = truth or read_truth(folder, column)
+    return Predicted(truth.frames, Detections.read(folder.predictions_file(row, column), truth))
+
+
+# MERGED: Objects that the model once found and now misses. Their pictures are cut while the run still has its images.
+
+
+def write_gallery(folder: RunFolder, splits: Sequence[Split], results: Mapping[str, Any]) -> None:
+    """Store close-ups of the objects that fell furthest, taking from each domain in turn."""
+    rows, classes = results['rows'], results['classes']
+    by_domain = []
+    for column, (split, first) in enumerate(zip(splits, first_rows(len(splits), results['known']), strict=True)):
+        if first < len(rows) - 1:
+            table = split.as_table(classes)
+            found = [Detections.read(folder.predictions_file(row, column), table) for row in range(first, len(rows))]
+            by_domain.append([(split.task, rows[first + lost.row], lost) for lost in lost_objects(split.frames, found)])
+    in_turn = filter(None, chain(*zip_longest(*by_domain)))
+    objects = []
+    for domain, after, (_, frame, box, then, now) in islice(in_turn, _SHOWN):
+        with suppress(InputError):  # a picture that cannot be cut must not keep a run from finishing
+            facts = dict(domain=domain, name=classes[frame.labels[box]], file=frame.path.name, after=after)
+            picture = close_up(frame.path, frame.boxes[box].tolist(), _SIDE)
+            objects.append(dict(facts, then=then, now=now, picture=picture))
+    write_json(folder.gallery, dict(format=GALLERY_FORMAT, lost=sum(map(len, by_domain)), objects=objects))
+
+
+def read_gallery(folder: RunFolder) -> dict[str, Any] | None:
+    """What ``write_gallery`` stored, or None for a run that keeps no images."""
+    if not folder.gallery.is_file():
+        return None
+    content = read_json(folder.gallery)
+    check_format(content, GALLERY_FORMAT, folder.gallery)
+    return content

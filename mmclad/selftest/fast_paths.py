@@ -17,12 +17,10 @@ from mmclad.errors import MmcladError
 from mmclad.selftest.same_draws import same_draws
 from mmclad.selftest.short_runs import ShortRuns
 from mmclad.selftest.workload import Workload, plain_detector, random_batch
-from mmclad.speedups.preprocessing import send_images_ahead
-from mmclad.speedups.rcnn.coverage import proposal_config
-from mmclad.speedups.rcnn.detector import batch_training_step
-from mmclad.speedups.rcnn.labels import BatchLabels
-from mmclad.speedups.rcnn.roi_head import roi_losses
-from mmclad.speedups.rcnn.rpn import rpn_step
+from mmclad.speedups.layers import send_images_ahead
+from mmclad.speedups.rcnn.detector import batch_training_step, proposal_config
+from mmclad.speedups.rcnn.heads import roi_losses, rpn_step
+from mmclad.speedups.rcnn.targets import BatchLabels
 from mmclad.speedups.switches import tune_features_for_gpu
 
 _TOLERANCE = 0.01  # a ReLU near zero may fall either way, which moves a gradient by more than rounding does

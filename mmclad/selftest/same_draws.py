@@ -8,7 +8,7 @@ import torch
 from mmdet.models.task_modules import RandomSampler
 from torch import Tensor
 
-from mmclad.speedups.rcnn import sampling
+from mmclad.speedups.rcnn import targets
 
 _MOST_CANDIDATES = 2**20
 
@@ -23,6 +23,6 @@ def same_draws(device: torch.device) -> Iterator[None]:
 
     with (
         mock.patch.object(RandomSampler, 'random_choice', choice),
-        mock.patch.object(sampling, 'priorities', lambda is_eligible: table[is_eligible.cumsum(1)]),
+        mock.patch.object(targets, 'priorities', lambda is_eligible: table[is_eligible.cumsum(1)]),
     ):
         yield

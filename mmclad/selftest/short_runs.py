@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from mmclad import jobs
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import Experiment, experiment_of, read_config
 from mmclad.demo.scenes import write_scenes, write_stream_scenes
 from mmclad.engine.distributed import Ranks
 from mmclad.errors import MmcladError
-from mmclad.models.weights.files import read_weights
+from mmclad.models.weights import read_weights
 from mmclad.runs.folder import RunFolder
 
 Options = Mapping[str, Any]

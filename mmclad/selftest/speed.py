@@ -8,7 +8,7 @@ import torch
 from mmengine.optim import build_optim_wrapper
 
 from mmclad.config.schema import TuningSpec
-from mmclad.engine.mixed_precision import keep_boxes_in_float32, with_amp
+from mmclad.engine.runner import keep_boxes_in_float32, with_amp
 from mmclad.selftest.short_runs import ShortRuns
 from mmclad.selftest.workload import Workload, plain_detector, random_batch
 from mmclad.speedups.switches import tune_model, tune_optimizer

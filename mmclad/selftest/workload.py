@@ -10,12 +10,12 @@ import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import read_config
 from mmclad.engine.process import mmdetection_process
-from mmclad.models.backbones.neck_fitting import fit_neck
 from mmclad.models.building import ModelBuilder
-from mmclad.models.weights.pretrained import without_pretrained
+from mmclad.models.necks import fit_neck
+from mmclad.models.pretrained import without_pretrained
 from mmclad.selftest.short_runs import ShortRuns
 
 

@@ -2,25 +2,72 @@
 
 import ctypes
 import platform
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import torch
 from mmdet.models import BaseDetector, RPNHead
-from torch import nn
+from torch import Tensor, nn
 
 from mmclad.compat.ops import is_compiled_op
 from mmclad.config.schema import TuningSpec
-from mmclad.speedups.attention import FusedWindowMSA
-from mmclad.speedups.compiling import compile_training
 from mmclad.speedups.convolution import MatrixConv2d
-from mmclad.speedups.preprocessing import send_images_ahead
+from mmclad.speedups.layers import (
+    FoldingResNet,
+    FusedWindowMSA,
+    SummedRoIAlign,
+    compile_training,
+    send_images_ahead,
+    swap_forward,
+)
 from mmclad.speedups.rcnn.detector import batch_training_step
-from mmclad.speedups.resnet import FoldingResNet
-from mmclad.speedups.roi_align import SummedRoIAlign
-from mmclad.speedups.swapping import swap_forward
 
+Label = TypeVar('Label')
+_Reading = Callable[[], dict[str, float]]
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _FUSABLE = ('Adam', 'AdamW')
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether the processor has instructions for bfloat16. Without them torch emulates it, which is slow."""
+    if platform.machine() in ('aarch64', 'arm64'):
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported()  # which all with AMX have too
+
+
+def gains_from_amp(device: torch.device) -> bool:
+    """Whether mixed precision is worth using on this device."""
+    return device.type != 'cpu' or cpu_has_bfloat16()
+
+
+class LossReader(Generic[Label]):
+    """Turns loss tensors into numbers, at once or one step late."""
+
+    def __init__(self, is_late: bool) -> None:
+        self._is_late = is_late
+        self._waiting: tuple[Label, _Reading] | None = None
+
+    def read(self, label: Label, losses: dict[str, Tensor]) -> tuple[Label, dict[str, float]]:
+        """Hand in labelled losses, and get back those of this call or, if reading late, of the one before.
+
+        The first call has none before it, so it gives back what it was handed.
+        """
+        current = label, _start_copying(losses)
+        (label, finish), self._waiting = self._waiting or current, current if self._is_late else None
+        return label, finish()
+
+
+def _start_copying(losses: dict[str, Tensor]) -> _Reading:
+    values = torch.stack([value.detach().float() for value in losses.values()])
+    names, copied = list(losses), values.to('cpu', non_blocking=True)
+    arrival = torch.cuda.current_stream().record_event() if values.is_cuda else None
+
+    def finish() -> dict[str, float]:
+        if arrival:
+            arrival.synchronize()
+        return dict(zip(names, copied.tolist(), strict=True))
+
+    return finish
 
 
 def tune_process(spec: TuningSpec) -> None:

@@ -1,11 +1,11 @@
-"""Works out what a sweep compares: each config at each point of the grid. Nothing is trained here."""
+"""Works out what a sweep compares: each config at each point of ``--grid``."""
 
 import copy
 import hashlib
 import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -15,9 +15,39 @@ from mmclad.config.options import parse_options
 from mmclad.errors import InputError
 
 logger = logging.getLogger(__name__)
-
+_FIXED_KEYS = ('seed', 'work_dir', 'first_task_from', 'limit', 'evaluation')
+_TOKEN = re.compile(r""""[^"]*"|'[^']*'|.""", re.DOTALL)
 MAX_RUNS = 10_000
 _LONGEST_NAME = 100
+
+
+def parse_grid(words: Sequence[str]) -> dict[str, list[str]]:
+    """Turn ``KEY=A,B`` words into each key's values. A comma within brackets or quotes belongs to its value."""
+    grid: dict[str, list[str]] = {}
+    for word in words:
+        key, _, text = (part.strip() for part in word.partition('='))
+        values = list(_split(text))
+        if not key or not all(values):
+            raise InputError(f'--grid takes KEY=A,B with no empty value, and got "{word}".')
+        if key.partition('.')[0] in _FIXED_KEYS:
+            raise InputError(f'--grid cannot vary {key}, since its runs are scored alike. Seeds go in --seeds.')
+        grid[key] = list(dict.fromkeys([*grid.get(key, ()), *values]))
+    return grid
+
+
+def _split(text: str) -> Iterator[str]:
+    depth, value = 0, ''
+    for token in _TOKEN.findall(text):
+        depth += (token in '([{') - (token in ')]}')
+        if token == ',' and not depth:
+            yield value.strip()
+            value = ''
+        else:
+            value += token
+    yield value.strip()
+
+
+# MERGED: Works out what a sweep compares: each config at each point of the grid. Nothing is trained here.
 
 
 @dataclass(frozen=True, eq=False)

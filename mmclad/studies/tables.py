@@ -6,16 +6,25 @@ from pathlib import Path
 
 from mmclad.files import read_bytes, write_text
 from mmclad.files.outputs import Output
-from mmclad.report.comparison import Comparison, final_scores, over_seeds
-from mmclad.report.exports import FORMATS, is_on_page
+from mmclad.report.comparison import FORMATS, Comparison, final_scores, is_on_page, over_seeds
 from mmclad.report.page import render_page
-from mmclad.report.runs import FinishedRun
+from mmclad.report.runs import FinishedRun, Variant
 from mmclad.report.tables import caption
-from mmclad.report.variants import Variant
 from mmclad.studies.candidates import Candidate
-from mmclad.studies.published import PUBLISHED
 from mmclad.studies.sweep import Seeds, Study
 
+PUBLISHED = {
+    'clad_d/finetune': 'average 59.8',
+    'clad_d/d1_swin': '70.78 in the challenge (first place); forgetting 1.7',
+    'clad_d/d1_r101': 'forgetting 14.3',
+    'clad_d/d2': 'second place',
+    'clad_d/d3': 'third place',
+    'clad_c/finetune': 'amca 36.8',
+    'clad_c/oversampling': 'amca 53.5',
+    'clad_c/c1': 'first place',
+    'clad_c/c2': 'second place',
+    'clad_c/c3': 'amca 64.53 on test, 64.01 on val (third place)',
+}
 _PAGE = 'report.html'
 _FINAL = 'After the last task'
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmclad.classification import cache
-from mmclad.classification.cache import CropImages
-from mmclad.classification.crops import Crop
+from mmclad.classification import crops as cutting
+from mmclad.classification.crops import Crop, CropImages
 from mmclad.config.schema import StreamSpec
 
 
@@ -26,9 +25,9 @@ def crops(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    names, open_rgb = [], cache.open_rgb
-    monkeypatch.setattr(cache, 'FRAMES_PER_SHARD', 2)
-    monkeypatch.setattr(cache, 'open_rgb', lambda path: names.append(path.stem) or open_rgb(path))
+    names, open_rgb = [], cutting.open_rgb
+    monkeypatch.setattr(cutting, 'FRAMES_PER_SHARD', 2)
+    monkeypatch.setattr(cutting, 'open_rgb', lambda path: names.append(path.stem) or open_rgb(path))
     return names
 
 

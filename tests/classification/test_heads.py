@@ -7,8 +7,7 @@ from streams import batch_of, samples, set_up
 
 from mmclad.classification.classifier import Classifier
 from mmclad.classification.methods import Step
-from mmclad.classification.methods.analytic import AnalyticHead, NearestClassMean, StreamingLDA
-from mmclad.classification.methods.consolidation import CWR
+from mmclad.classification.methods.heads import CWR, AnalyticHead, NearestClassMean, StreamingLDA
 
 
 def closed_form(features, labels, classes, ridge):

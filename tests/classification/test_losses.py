@@ -6,10 +6,17 @@ import torch
 from streams import batch_of, samples, set_up
 
 from mmclad.classification.methods import Step, StreamMethod
-from mmclad.classification.methods.distillation import LogitDistillation, LwF
-from mmclad.classification.methods.losses import BalancedFocal, Contrastive, LabelSmoothing, SupervisedContrastive
+from mmclad.classification.methods.losses import (
+    DERPP,
+    ERACE,
+    BalancedFocal,
+    Contrastive,
+    LabelSmoothing,
+    LogitDistillation,
+    LwF,
+    SupervisedContrastive,
+)
 from mmclad.classification.methods.memories import ExperienceReplay
-from mmclad.classification.methods.replay_losses import DERPP, ERACE
 from mmclad.config.experiment import load_experiment
 from mmclad.engine.method_set import build_methods
 

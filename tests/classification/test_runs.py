@@ -7,8 +7,8 @@ from forked import Forked, without_supervisor
 from streams import PLAIN, Hoarder, stream_arguments
 from support import annotations, edit, finish, read, same_weights
 
-from mmclad.classification import rules
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.classification import learner
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import load_experiment
 
 RECIPES = sorted(f'{path.parent.name}/{path.stem}' for path in PACKAGED_CONFIGS.glob('[bc]*_c*/*.py'))
@@ -104,8 +104,8 @@ def test_neither_stops_nor_extra_tests_change_the_result(mmclad, drives, tmp_pat
     ],
 )
 def test_a_rule_holds_unless_it_is_lifted(mmclad, refused, drives, tmp_path, monkeypatch, option, rule):
-    monkeypatch.setattr(rules, 'MOST_HELD', 50)
-    monkeypatch.setattr(rules, 'MOST_PARAMETERS', 5000)  # the model has 3,500
+    monkeypatch.setattr(learner, 'MOST_HELD', 50)
+    monkeypatch.setattr(learner, 'MOST_PARAMETERS', 5000)  # the model has 3,500
     assert f"add '{rule}' to stream.lift" in refused(*stream_arguments(drives, tmp_path / 'kept', option))
     verdict = trained(mmclad, drives, tmp_path / 'lifted', option, f'stream.lift={rule}')['rules']
     assert (verdict['kept'], verdict['lifted'], len(verdict['broken'])) == (False, [rule], 1)

@@ -10,9 +10,9 @@ def test_importing_mmclad_and_its_scoring_loads_no_heavy_library():
 
 def test_mmengine_is_patched_whichever_is_imported_first():
     check = 'print(mmengine.utils.is_installed.__module__)'
-    assert python(f'import mmengine, mmclad; {check}') == 'mmclad.compat.packages'
+    assert python(f'import mmengine, mmclad; {check}') == 'mmclad.compat.mmengine_patches'
     looked_for = 'import mmclad, importlib.util; importlib.util.find_spec("mmengine"); import mmengine'
-    assert python(f'{looked_for}; {check}') == 'mmclad.compat.packages'
+    assert python(f'{looked_for}; {check}') == 'mmclad.compat.mmengine_patches'
 
 
 def test_a_compiled_extension_wins_over_the_stand_in(tmp_path):

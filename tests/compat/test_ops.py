@@ -5,7 +5,7 @@ import torch
 from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
 
 from mmclad.compat.extension import MissingOpError, uses_stand_in
-from mmclad.engine.mixed_precision import keep_boxes_in_float32
+from mmclad.engine.runner import keep_boxes_in_float32
 from mmclad.speedups.switches import tune_features_for_gpu
 
 ops = pytest.importorskip('mmcv.ops')

@@ -3,14 +3,14 @@ from contextlib import suppress
 import pytest
 from mmengine.registry import init_default_scope
 
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import load_experiment
-from mmclad.detection.hooks.challenge import challenge_rules
-from mmclad.detection.method_setup import detection_methods
-from mmclad.detection.plans import plan_kind
+from mmclad.detection.hooks import challenge_rules
+from mmclad.detection.method_tasks import detection_methods
+from mmclad.detection.update_plans import plan_kind
 from mmclad.errors import InputError
 from mmclad.models.building import ModelBuilder
-from mmclad.models.weights.pretrained import pretraining_of
+from mmclad.models.pretrained import pretraining_of
 
 FOLDERS = ('clad_d', 'bdd_mini', 'bdd100k', 'demo', 'own')
 NAMES = sorted(f'{folder}/{path.stem}' for folder in FOLDERS for path in (PACKAGED_CONFIGS / folder).glob('*.py'))

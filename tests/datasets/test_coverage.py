@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mmclad.datasets.coverage import cover, covering_sample, hold_out_each_class, spread
 from mmclad.datasets.frames import Frame
+from mmclad.datasets.holdout import cover, covering_sample, hold_out_each_class, spread
 
 
 def footage(*labels, crowds=()):

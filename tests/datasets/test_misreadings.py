@@ -29,8 +29,8 @@ from label_files import (
 
 from mmclad.config.experiment import load_experiment
 from mmclad.datasets import images
-from mmclad.datasets.filters import select
 from mmclad.datasets.frames import Frame
+from mmclad.datasets.scenario import select
 from mmclad.deploy.data_flags import DataFlags
 from mmclad.errors import InputError
 

@@ -15,8 +15,7 @@ from support import write
 from mmclad import background
 from mmclad.datasets import images, repairs
 from mmclad.datasets.formats import large_json
-from mmclad.datasets.formats.coco import coco_table, read_coco
-from mmclad.datasets.formats.coco_results import read_plain_results
+from mmclad.datasets.formats.coco import coco_table, read_coco, read_plain_results
 from mmclad.datasets.frames import IGNORED, LEFT_OUT, Frame
 from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections

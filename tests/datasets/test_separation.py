@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 from support import shared
 
-from mmclad.datasets.coverage import hold_out_each_class
 from mmclad.datasets.footage import Footage
 from mmclad.datasets.frames import Frame
-from mmclad.datasets.holdout import hold_out
+from mmclad.datasets.holdout import hold_out, hold_out_each_class
 from mmclad.datasets.near_duplicates import Fingerprints, unseen_frames
 from mmclad.datasets.separation import Division, separated
 

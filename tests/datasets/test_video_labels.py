@@ -15,8 +15,7 @@ from label_files import BOX, frames_of, kitti_row, put
 from support import read, shared
 from videos import encode, number_of, numbered
 
-from mmclad.demo.drive import NIGHT_IMAGES, NIGHT_LABELS
-from mmclad.demo.scenes import write_scenes
+from mmclad.demo.scenes import NIGHT_IMAGES, NIGHT_LABELS, write_scenes
 from mmclad.errors import InputError
 
 COUNT = 12

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from mmclad.deploy.selection.choice import Candidates, choose, class_worth
-from mmclad.deploy.selection.novelty import judge_novelty
+from mmclad.deploy.selection.survey import Candidates, choose, class_worth, judge_novelty
 
 
 def candidates(worth, features=None, prints=None, known=()):

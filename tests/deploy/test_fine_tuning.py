@@ -29,11 +29,11 @@ from mmclad.cli import main
 from mmclad.config.experiment import load_experiment
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.loading import build_pipeline
+from mmclad.deploy.fine_tuning import Machine, recipe
 from mmclad.deploy.public_models import PublicModel, open_public_model
-from mmclad.deploy.recipe import Machine, recipe
 from mmclad.deploy.shortfall import shortfall
 from mmclad.errors import InputError
-from mmclad.models.weights.downloads import locate
+from mmclad.models.weights import locate
 from mmclad.runs.folder import RunFolder
 
 SHORT = ['--cfg-options', 'train_cfg.max_epochs=2']

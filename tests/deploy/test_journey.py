@@ -23,7 +23,7 @@ from mmclad.api import load_run, train
 from mmclad.cli import main
 from mmclad.config.experiment import read_config
 from mmclad.methods import Method
-from mmclad.models.weights.files import read_weights
+from mmclad.models.weights import read_weights
 from mmclad.registry import METHODS
 
 TUTORIAL = (REPOSITORY / 'docs' / 'updating.md').read_text()

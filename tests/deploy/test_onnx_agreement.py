@@ -9,8 +9,7 @@ from mmclad.evaluation.detections import Detections
 
 pytest.importorskip('onnxruntime')
 
-from mmclad.deploy.onnx.agreement import Agreement, ExportMismatch
-from mmclad.deploy.onnx.images import ImageSet
+from mmclad.deploy.onnx.checks import Agreement, ExportMismatch, ImageSet
 
 COUNT = 200
 ROWS = np.arange(COUNT)

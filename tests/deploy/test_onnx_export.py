@@ -20,9 +20,9 @@ from mmclad.demo.scenes import write_scenes
 onnx = pytest.importorskip('onnx')
 pytest.importorskip('onnxruntime')
 
-from onnx_rules import assert_portable  # noqa: E402
+from onnx_rules import assert_portable
 
-from mmclad.deploy.onnx import graph  # noqa: E402
+from mmclad.deploy.onnx import graph
 
 # Frames of 160 x 96 become 150 x 90, which the preprocessor pads.
 PIPELINE = [

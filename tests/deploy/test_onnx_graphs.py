@@ -12,20 +12,18 @@ from support import small_config
 
 from mmclad.errors import InputError
 from mmclad.methods.adapters import Adapters
-from mmclad.methods.temperature import Temperature
-from mmclad.models.adapters.router import scene_features
-from mmclad.models.backbones.neck_fitting import fit_neck
+from mmclad.methods.head_expansion import Temperature
+from mmclad.models.adapted_detector import scene_features
 from mmclad.models.expanding_rcnn import appearance
-from mmclad.models.weights.pretrained import without_pretrained
+from mmclad.models.necks import fit_neck
+from mmclad.models.pretrained import without_pretrained
 
 onnxruntime = pytest.importorskip('onnxruntime')
 
-from onnx_rules import assert_portable  # noqa: E402
+from onnx_rules import assert_portable
 
-from mmclad.deploy.onnx.geometry import Geometry  # noqa: E402
-from mmclad.deploy.onnx.graph import trace  # noqa: E402
-from mmclad.deploy.onnx.routing import traceable_scene_features  # noqa: E402
-from mmclad.deploy.onnx.support import check_supported  # noqa: E402
+from mmclad.deploy.onnx.graph import Geometry, trace
+from mmclad.deploy.onnx.heads import check_supported, traceable_scene_features
 
 SIZE = (90, 60)  # which a preprocessor pads to 96 x 64
 NOISE = np.random.default_rng(0).integers(1, 256, (3, *SIZE[::-1], 3))

@@ -21,7 +21,7 @@ from mmclad.datasets.footage import Footage, spool_footage
 from mmclad.datasets.formats.discovery import label_sets, read_labels
 from mmclad.datasets.formats.pre_labels import without_unreviewed
 from mmclad.deploy import predict
-from mmclad.deploy.selection.known import KnownImages
+from mmclad.deploy.selection.survey import KnownImages
 from mmclad.runs.folder import RunFolder
 
 

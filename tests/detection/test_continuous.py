@@ -1,6 +1,6 @@
 from support import ALL_METHODS, checkpoints, read, same_weights, train_arguments
 
-from mmclad.evaluation.stability import Point, stability, stability_summary
+from mmclad.evaluation.summary import Point, stability, stability_summary
 
 EVERY_THIRD = ['--cfg-options', 'continuous_evaluation.every=3', 'continuous_evaluation.images=1']
 

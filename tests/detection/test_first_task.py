@@ -3,7 +3,7 @@ from probes import steps_seen
 from support import read, same_weights, train_arguments
 
 from mmclad.config.experiment import load_experiment
-from mmclad.detection.first_task import FirstTask
+from mmclad.detection.trainer import FirstTask
 
 IDLE_AT_FIRST = [
     dict(type='Replay', capacity=4, per_batch=2),

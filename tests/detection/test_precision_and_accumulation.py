@@ -21,9 +21,9 @@ from support import (
 )
 
 from mmclad.config.experiment import load_experiment
-from mmclad.engine.mixed_precision import keep_boxes_in_float32
+from mmclad.engine.runner import keep_boxes_in_float32
 from mmclad.models.building import ModelBuilder
-from mmclad.speedups import bfloat16
+from mmclad.speedups import switches
 
 
 def test_boxes_keep_their_precision_under_bfloat16():
@@ -41,7 +41,7 @@ def test_boxes_keep_their_precision_under_bfloat16():
 
 
 def test_amp_changes_the_arithmetic_and_resumes_bit_equal(mmclad, scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr(bfloat16, 'cpu_has_bfloat16', lambda: True)
+    monkeypatch.setattr(switches, 'cpu_has_bfloat16', lambda: True)
     flags = ['--limit', 4, '--cfg-options', 'scenario.order=[city]', 'train_dataloader.batch_size=2']
     assert mmclad(*train_arguments(scenes, tmp_path / 'plain', *flags)).status == 0
     assert mmclad(*train_arguments(scenes, tmp_path / 'amp', '--amp', *flags)).status == 0
@@ -53,7 +53,7 @@ def test_amp_changes_the_arithmetic_and_resumes_bit_equal(mmclad, scenes, tmp_pa
     assert not same_weights(tmp_path / 'amp', tmp_path / 'plain')
 
     # On a CPU without the instructions, the run goes on in float32, and a new one is a plain one.
-    monkeypatch.setattr(bfloat16, 'cpu_has_bfloat16', lambda: False)
+    monkeypatch.setattr(switches, 'cpu_has_bfloat16', lambda: False)
     for name in ('moved', 'older'):
         done = mmclad(*train_arguments(scenes, tmp_path / name, '--amp', '--resume', *flags))
         assert (done.status, 'no bfloat16' in done.err) == (0, True)

@@ -8,7 +8,7 @@ from support import QUICK, REPOSITORY, read, same_weights, train_arguments, weig
 from zoo import STOCK, narrowed
 
 from mmclad.config.experiment import load_experiment, read_config
-from mmclad.config.walking import entries
+from mmclad.config.options import entries
 from mmclad.errors import InputError
 from mmclad.runs.folder import RunFolder
 

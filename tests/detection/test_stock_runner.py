@@ -19,7 +19,7 @@ from support import PATIENCE, REPOSITORY, packaged_model, read, same_weights, wr
 
 from mmclad import registry
 from mmclad.errors import InputError
-from mmclad.models.weights.files import read_weights
+from mmclad.models.weights import read_weights
 
 SHIPPED = REPOSITORY / 'configs' / 'stock_runner' / 'night.py'
 

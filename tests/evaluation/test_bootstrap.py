@@ -4,11 +4,11 @@ from reference import pycocotools_scores, random_problem
 from support import write
 
 from mmclad.datasets.formats.coco import read_coco
-from mmclad.evaluation.accuracy import CropLabels
 from mmclad.evaluation.bootstrap import Difference, draws, resampled_accuracy, resampled_precision
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.matching import match
 from mmclad.evaluation.precision import average_precision
+from mmclad.evaluation.summary import CropLabels
 
 
 def matches_of(folder, truth, predictions):

@@ -7,11 +7,10 @@ import pytest
 
 from mmclad.datasets.frames import Frame
 from mmclad.errors import InputError
-from mmclad.evaluation.calibration import Calibration
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.error_kinds import ERROR_KINDS, lost_precision
 from mmclad.evaluation.matching import Matcher
-from mmclad.evaluation.operating_points import OperatingPoints, ThresholdRule, precision_and_recall
+from mmclad.evaluation.operating_points import Calibration, OperatingPoints, ThresholdRule, precision_and_recall
 
 CAR, BUS = 0, 1
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mmclad.datasets.frames import Frame
-from mmclad.evaluation.own_predictions import OwnPredictions
+from mmclad.evaluation.prediction_files import OwnPredictions
 
 RANDOM = np.random.default_rng(0)
 FOUND = [(RANDOM.uniform(10, 90, (6, 4)), RANDOM.random(6), np.arange(6) % 2) for _ in range(10)]

@@ -4,7 +4,7 @@ import pytest
 from reference import pycocotools_scores, random_problem
 from support import read, shared, write
 
-from mmclad.evaluation import overlaps
+from mmclad.evaluation import matching
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def assert_equals_pycocotools(found, truth, predictions):
 
 @pytest.mark.parametrize('seed', range(30))
 def test_every_metric_equals_pycocotools(score, seed, monkeypatch):
-    monkeypatch.setattr(overlaps, '_PAIRS_AT_ONCE', 50 if seed % 3 else 2**20)
+    monkeypatch.setattr(matching, '_PAIRS_AT_ONCE', 50 if seed % 3 else 2**20)
     truth, predictions = random_problem(seed)
     assert_equals_pycocotools(score(truth, predictions), truth, predictions)
 

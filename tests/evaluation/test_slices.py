@@ -11,8 +11,7 @@ from mmclad.config.schema import EvaluationSpec
 from mmclad.datasets.formats.coco import read_coco
 from mmclad.datasets.frames import Frame, relabel
 from mmclad.errors import InputError
-from mmclad.evaluation.detections import Detections
-from mmclad.evaluation.pooling import Predicted, pool_distinct
+from mmclad.evaluation.detections import Detections, Predicted, pool_distinct
 from mmclad.evaluation.slices import SIZES, AttributeIndex, Slice, slice_scores
 
 

@@ -10,13 +10,13 @@ import zipfile
 import pytest
 from support import finish, start
 
-from mmclad.datasets.formats.archives import unpacked
+from mmclad.datasets.formats.discovery import unpacked
 from mmclad.files.scratch import Scratch, command_scope
 
 HOLDER = """
 import sys, time
 from pathlib import Path
-from mmclad.datasets.formats.archives import unpacked
+from mmclad.datasets.formats.discovery import unpacked
 from mmclad.files.scratch import Scratch
 root = Path(sys.argv[1])
 held = [Scratch(), Scratch(root / 'out')]

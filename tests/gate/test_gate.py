@@ -11,8 +11,7 @@ from mmclad.gate.clearance import GateFailed, enforce
 from mmclad.gate.evidence import stored_evidence
 from mmclad.gate.judging import judge
 from mmclad.gate.limits import parse_limits
-from mmclad.gate.verdict import read_verdict, write_verdict
-from mmclad.gate.wording import headline
+from mmclad.gate.verdict import headline, read_verdict, write_verdict
 from mmclad.report.verdicts import verdict_text
 from mmclad.runs.folder import RunFolder
 

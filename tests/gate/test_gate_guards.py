@@ -16,8 +16,8 @@ from mmclad.gate.judging import judge
 from mmclad.gate.limits import check_measurable, parse_limits
 from mmclad.gate.verdict import ChosenThresholds, read_verdict, write_verdict
 from mmclad.report.verdicts import verdict_text
+from mmclad.runs.check_sets import Provenance
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.provenance import Provenance
 
 CLASSES = ['car', 'person']
 RESULTS = dict(EvaluationSpec(interpolation='voc').model_dump(), format=1, classes=CLASSES)

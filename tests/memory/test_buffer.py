@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from mmclad.memory.buffer import Memory
+from mmclad.memory.policies import Memory
 
 
 def filled(capacity, sizes, per_task=None):

@@ -12,8 +12,7 @@ from torch.nn import functional
 from mmclad.detection.learner import DetectionLearner
 from mmclad.errors import InputError
 from mmclad.methods import Batch
-from mmclad.methods.new_rows import NewRows
-from mmclad.methods.parent_loss import ParentLoss
+from mmclad.methods.new_classes import NewRows, ParentLoss
 from mmclad.models.building import ModelBuilder
 from mmclad.models.class_layers import class_layers
 

@@ -13,11 +13,10 @@ from support import QUICK, edit, finish, read, same_weights, small_config, toy_b
 from mmclad.cli import main
 from mmclad.config.experiment import load_experiment
 from mmclad.datasets.frames import Frame
-from mmclad.detection.plans import plan_kind
+from mmclad.detection.update_plans import plan_kind
 from mmclad.methods import TrainingData
 from mmclad.methods.pseudo_labels import PseudoLabels
-from mmclad.models.building import ModelBuilder
-from mmclad.models.growing import grown_model
+from mmclad.models.building import ModelBuilder, grown_model
 
 OLD, NEW = ['Pedestrian', 'Cyclist', 'Car'], ['Truck', 'Tram', 'Tricycle']
 TASKS = [dict(name='old', classes=OLD), dict(name='new', classes=[name.lower() for name in NEW])]

@@ -4,8 +4,7 @@ from mmdet.registry import MODELS
 from mmengine.config import ConfigDict
 from support import small_config, small_detector, toy_batch
 
-from mmclad.methods.head_expansion import HeadExpansion
-from mmclad.methods.temperature import Temperature, TemperedBBoxHead
+from mmclad.methods.head_expansion import HeadExpansion, Temperature, TemperedBBoxHead
 from mmclad.models.expanding_rcnn import appearance
 
 

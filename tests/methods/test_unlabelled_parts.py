@@ -15,11 +15,10 @@ from mmclad.detection.learner import DetectionLearner
 from mmclad.errors import InputError, MmcladError
 from mmclad.methods import Batch
 from mmclad.methods.domain_pretraining import adapt_statistics, hidden_feature_loss, predict_hidden
-from mmclad.methods.masking import Masking
-from mmclad.methods.mean_teacher import MeanTeacher
+from mmclad.methods.mean_teacher import Masking, MeanTeacher
 from mmclad.methods.pixels import box_mask, patch_mask, picture
+from mmclad.methods.pseudo_labels import WINDOW, ClassThresholds, CollapseWatch, split_by_confidence
 from mmclad.methods.restyle import Restyle, restyled, style_of
-from mmclad.methods.teacher_labels import WINDOW, ClassThresholds, CollapseWatch, split_by_confidence
 
 
 def detections(*rows):

@@ -10,9 +10,8 @@ from mmengine.model import BaseModel
 from torch import nn
 
 from mmclad.datasets.frames import Frame
-from mmclad.methods.averaging import WeightAveraging
 from mmclad.methods.ewc import EWC
-from mmclad.methods.merging import WeightMerging
+from mmclad.methods.merging import WeightAveraging, WeightMerging
 
 
 class Line(BaseModel):

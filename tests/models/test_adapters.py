@@ -8,9 +8,9 @@ from support import packaged_model, small_config, toy_batch
 
 from mmclad.errors import InputError
 from mmclad.methods.adapters import Adapters
-from mmclad.models.adapters.router import Router, scene_features
-from mmclad.models.backbones.neck_fitting import fit_neck
-from mmclad.models.weights.pretrained import without_pretrained
+from mmclad.models.adapted_detector import Router, scene_features
+from mmclad.models.necks import fit_neck
+from mmclad.models.pretrained import without_pretrained
 
 KINDS = ['Bottleneck', 'RepCali', 'LoRA', 'BiasAndScale']
 

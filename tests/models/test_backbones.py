@@ -8,11 +8,11 @@ from support import QUICK, assert_near, packaged_model
 from torchvision.transforms.functional import normalize
 
 from mmclad.config.experiment import load_experiment
-from mmclad.detection.method_setup import detection_methods
+from mmclad.detection.method_tasks import detection_methods
 from mmclad.errors import InputError
-from mmclad.models.backbones.neck_fitting import fit_neck
-from mmclad.models.backbones.timm_backbone import TimmBackbone
+from mmclad.models.backbones import TimmBackbone
 from mmclad.models.building import ModelBuilder
+from mmclad.models.necks import fit_neck
 
 
 def with_backbone(**backbone):

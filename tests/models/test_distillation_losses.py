@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import tensor
 
-from mmclad.models.losses.distillation import FeatureLoss, RoILoss, RPNLoss
+from mmclad.models.distillation_losses import FeatureLoss, RoILoss, RPNLoss
 from mmclad.models.outputs import Outputs, StageOutputs
 
 

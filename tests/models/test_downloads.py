@@ -8,7 +8,7 @@ import safetensors.torch
 from support import QUICK, finish, start_mmclad, train_arguments, weights
 
 from mmclad.errors import InputError
-from mmclad.models.weights.downloads import locate
+from mmclad.models.weights import locate
 
 
 class Files(BaseHTTPRequestHandler):
@@ -61,7 +61,7 @@ def test_a_failed_download_leaves_nothing(server, tmp_path, path):
 
 
 def test_a_host_that_never_answers_is_given_up_quickly(server, monkeypatch):
-    monkeypatch.setattr('mmclad.models.weights.downloads._PATIENCE_SECONDS', 0.1)
+    monkeypatch.setattr('mmclad.models.weights._PATIENCE_SECONDS', 0.1)
     monkeypatch.setattr(Files, 'do_GET', lambda handler: time.sleep(2))
     with pytest.raises(InputError, match='timed out'):
         locate(f'{server.url}/model.pth')

@@ -5,7 +5,7 @@ import torch
 from mmdet.models.task_modules import AnchorGenerator
 from mmengine.structures import InstanceData
 
-from mmclad.models.losses.guard import ImageLabels, without_mistakes
+from mmclad.models.distillation_losses import ImageLabels, without_mistakes
 from mmclad.models.outputs import Outputs, StageOutputs
 
 CAR, NEW, HALF_ON, NOTHING = [0, 0, 10, 10], [20, 0, 30, 10], [0, 0, 10, 4], [50, 50, 60, 60]

@@ -10,13 +10,12 @@ from mmengine.registry import init_default_scope
 from support import assert_near, read, toy_batch
 
 from mmclad.deploy.public_models import open_public_model
-from mmclad.engine.mixed_precision import keep_boxes_in_float32
+from mmclad.engine.runner import keep_boxes_in_float32
 from mmclad.errors import InputError
 from mmclad.methods import Batch
-from mmclad.methods.distiller import Distiller
+from mmclad.methods.distillation import Distiller
 from mmclad.methods.feature_cache import FeatureStore
-from mmclad.models.building import ModelBuilder
-from mmclad.models.growing import grown_model
+from mmclad.models.building import ModelBuilder, grown_model
 
 FAMILIES = ['detr', 'rt_detr', 'd_fine', 'yolos']
 CACHED = [('detr', 'backbone'), ('detr', 'encoder')]

@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 from support import QUICK, packaged_model, shrunk, toy_batch, train_arguments
 
 from mmclad.config.experiment import load_experiment
-from mmclad.detection.method_setup import detection_methods
+from mmclad.detection.method_tasks import detection_methods
 from mmclad.errors import InputError
 from mmclad.models.building import ModelBuilder
-from mmclad.models.weights.downloads import locate
+from mmclad.models.weights import locate
 
 transformers = pytest.importorskip('transformers')
 

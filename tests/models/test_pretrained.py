@@ -13,9 +13,9 @@ from support import QUICK
 from mmclad.config.experiment import load_experiment
 from mmclad.errors import InputError
 from mmclad.models.building import ModelBuilder
-from mmclad.models.weights.files import Weights, read_weights
-from mmclad.models.weights.pretrained import PretrainedPart, load_checked, load_detector, load_part
-from mmclad.runs.weights import write_model
+from mmclad.models.pretrained import PretrainedPart, load_checked, load_detector, load_part
+from mmclad.models.weights import Weights, read_weights
+from mmclad.runs.checkpoints import write_model
 
 
 @pytest.fixture(autouse=True)

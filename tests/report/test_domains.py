@@ -4,7 +4,7 @@ import pytest
 from support import write
 
 from mmclad.config.schema import EvaluationSpec
-from mmclad.report.domains import Change, domain_sections
+from mmclad.report.sections import Change, domain_sections
 from mmclad.runs.folder import RunFolder
 
 

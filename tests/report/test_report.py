@@ -14,7 +14,7 @@ from support import REPOSITORY, edit, read, train_arguments
 from mmclad.cli import main
 from mmclad.datasets.frames import Frame
 from mmclad.evaluation.detections import Detections
-from mmclad.evaluation.lost_objects import lost_objects
+from mmclad.evaluation.error_kinds import lost_objects
 
 NAMES = ['<b>bold</b> & co', '=SUM(A1)_x', '夜间|%', '<script>document.title=1</script>']
 CLASS = '<i>car_</i>'

@@ -8,7 +8,7 @@ from mmengine.config import Config
 from support import LABELED, annotations, edit, read, train_arguments
 
 from mmclad.api import InputError, load_run
-from mmclad.config.plain_config import PlainConfig
+from mmclad.config.experiment import PlainConfig
 from mmclad.runs.stored_config import read_config, read_literal_config, write_config
 
 TOUCH = "__import__('pathlib').Path('executed').touch()"

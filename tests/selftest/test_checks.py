@@ -16,8 +16,8 @@ from mmclad.selftest.short_runs import ShortRuns
 from mmclad.selftest.training import MOST_WAITS, check_resume, waits_in_a_step
 from mmclad.selftest.waits import counting_waits
 from mmclad.selftest.workload import Workload
-from mmclad.speedups import bfloat16
-from mmclad.speedups.rcnn import roi_head
+from mmclad.speedups import switches
+from mmclad.speedups.rcnn import heads
 
 
 @pytest.fixture(scope='module')
@@ -34,7 +34,7 @@ def tiny():
 
 def test_the_whole_self_test_passes(mmclad, monkeypatch, tiny):
     monkeypatch.setattr(doctor, '_gpu', lambda: 'a CPU stands in')
-    monkeypatch.setattr(bfloat16, 'cpu_has_bfloat16', lambda: True)  # or AMP would be float32 on an older CPU
+    monkeypatch.setattr(switches, 'cpu_has_bfloat16', lambda: True)  # or AMP would be float32 on an older CPU
     monkeypatch.setattr(Workload, 'full_size', lambda: tiny)
     done = mmclad('doctor', '--gpu')
     assert done.status == 0, done.out
@@ -92,7 +92,7 @@ def test_the_counter_knows_what_would_wait_on_a_gpu(code, count):
 
 
 def test_a_wrong_fast_path_is_found(runs, tiny, monkeypatch):
-    monkeypatch.setattr(roi_head, 'moved', lambda boxes, *_: boxes + 3)
+    monkeypatch.setattr(heads, 'moved', lambda boxes, *_: boxes + 3)
     with pytest.raises(MmcladError, match=r'off by .* in s1\.loss'):
         check_fast_paths(runs, tiny, 'cascade')
 

@@ -17,18 +17,14 @@ from torchvision.ops import nms
 from mmclad.config.schema import TuningSpec, as_list
 from mmclad.detection.learner import DetectionLearner
 from mmclad.methods.distillation import Distillation
-from mmclad.methods.parent_loss import ParentLoss
+from mmclad.methods.new_classes import ParentLoss
 from mmclad.models.outputs import recording
 from mmclad.seeding import reseed
 from mmclad.selftest.same_draws import same_draws
 from mmclad.selftest.waits import counting_waits
 from mmclad.selftest.workload import random_batch
-from mmclad.speedups.rcnn.assigning import BACKGROUND, NEITHER, assign
-from mmclad.speedups.rcnn.boxes import PaddedBoxes
 from mmclad.speedups.rcnn.detector import BatchedRCNN
-from mmclad.speedups.rcnn.labels import BatchLabels
-from mmclad.speedups.rcnn.sampling import draw
-from mmclad.speedups.rcnn.suppression import survivors
+from mmclad.speedups.rcnn.targets import BACKGROUND, NEITHER, BatchLabels, PaddedBoxes, assign, draw, survivors
 from mmclad.speedups.switches import tune_model
 
 CPU, BATCHED = torch.device('cpu'), TuningSpec(cpu=False, batched=True)

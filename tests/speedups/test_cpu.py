@@ -13,7 +13,7 @@ from torch import nn
 from mmclad.classification.classifier import Classifier
 from mmclad.config.schema import TuningSpec
 from mmclad.speedups.convolution import MatrixConv2d
-from mmclad.speedups.roi_align import SummedRoIAlign
+from mmclad.speedups.layers import SummedRoIAlign
 from mmclad.speedups.switches import tune_model
 from mmclad.speedups.winograd import FixedConv2d
 

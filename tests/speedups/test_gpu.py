@@ -8,10 +8,8 @@ from mmdet.models import SwinTransformer
 from support import assert_near, python, with_gpus
 from torch import nn
 
-from mmclad.speedups.attention import FusedWindowMSA
-from mmclad.speedups.compiling import compile_training
-from mmclad.speedups.late_reading import LossReader
-from mmclad.speedups.swapping import swap_forward
+from mmclad.speedups.layers import FusedWindowMSA, compile_training, swap_forward
+from mmclad.speedups.switches import LossReader
 
 
 def maps_and_gradients(part, images):
@@ -54,7 +52,7 @@ from mmdet.registry import MODELS
 from mmengine.registry import init_default_scope
 from support import assert_near, small_config
 from mmclad.config.schema import TuningSpec
-from mmclad.models.backbones.neck_fitting import fit_neck
+from mmclad.models.necks import fit_neck
 from mmclad.speedups.switches import tune_model
 
 init_default_scope('mmdet')

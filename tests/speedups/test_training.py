@@ -12,7 +12,7 @@ from support import assert_near, small_detector, toy_batch, train_arguments, wei
 
 from benchmarks.workload import write_images
 from mmclad.config.schema import TuningSpec
-from mmclad.datasets.transforms.fast import tune_pipeline
+from mmclad.datasets.loading import tune_pipeline
 from mmclad.detection.learner import DetectionLearner
 from mmclad.methods.distillation import Distillation
 from mmclad.seeding import reseed

@@ -8,8 +8,9 @@ import pytest
 from forked import Forked
 from support import QUICK, annotations, edit, read
 
-from mmclad.studies import cluster, scheduling
-from mmclad.studies.grid import parse_grid
+from mmclad.studies import sweep as sweeping
+from mmclad.studies import workers
+from mmclad.studies.candidates import parse_grid
 from mmclad.studies.workers import Workers
 
 RATE = 'optim_wrapper.optimizer.lr'
@@ -33,7 +34,7 @@ def started(monkeypatch):
         return SimpleNamespace(done=done, terminate=process.kill, wait=process.wait)
 
     monkeypatch.setattr(Workers, 'start', start)
-    monkeypatch.setattr(scheduling, '_POLL_SECONDS', 0.05)
+    monkeypatch.setattr(sweeping, '_POLL_SECONDS', 0.05)
     return commands
 
 
@@ -184,7 +185,7 @@ def test_submitit_requeues_a_run_that_saved_and_loads_no_old_pickle(
 ):
     pytest.importorskip('submitit')
     command = [sys.executable, '-c', TRAINING, str(finished_run)]
-    monkeypatch.setattr('mmclad.studies.cluster.mmclad_command', lambda arguments: [*command, arguments[2]])
+    monkeypatch.setattr('mmclad.studies.workers.mmclad_command', lambda arguments: [*command, arguments[2]])
     handed = tmp_path / 'submitit' / '1_submitted.pkl'
     handed.parent.mkdir()
     handed.write_bytes(b'cos\nmkdir\n(V%b\ntR.' % bytes(tmp_path / 'unpickled'))
@@ -215,16 +216,16 @@ def test_slurm_gets_the_options(mmclad, tmp_path, monkeypatch):
 def test_a_slurm_job_has_ended_only_once_it_cannot_come_back(tmp_path, monkeypatch):
     submitit = pytest.importorskip('submitit')
     now, state = 0, None
-    monkeypatch.setattr(cluster, 'time', SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(workers, 'time', SimpleNamespace(monotonic=lambda: now))
     monkeypatch.setattr(submitit.SlurmJob.watcher, 'get_info', lambda *_, **__: dict(State=state))
-    job = cluster.SlurmJob(theirs := submitit.SlurmJob(tmp_path, '7'))
+    job = workers.SlurmJob(theirs := submitit.SlurmJob(tmp_path, '7'))
     for state in ('PENDING', 'CONFIGURING', 'SUSPENDED', 'PREEMPTED', 'REQUEUED', 'NODE_FAIL', 'RUNNING', 'TIMEOUT'):
         now += 200
         assert not job.done(), state
     now += 200
     assert job.done()
     for state in ('FAILED', 'CANCELLED by 1000', 'OUT_OF_MEMORY', 'COMPLETED'):
-        assert cluster.SlurmJob(theirs).done(), state
+        assert workers.SlurmJob(theirs).done(), state
     state = 'RUNNING'
     theirs.paths.result_pickle.touch()
     assert job.done()

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from mmclad.compat.configs import PACKAGED_CONFIGS
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import load_experiment
 from tools.results import PROVENANCE, ROOT, append_row, pages, read_rows, remade
 

@@ -1,7 +1,6 @@
 """The parts that online methods are made of. docs/classification.md describes them."""
 
-from mmclad.classification.methods.base import Step, StreamBatch, StreamMethod, StreamRun
-from mmclad.classification.samples import Sample
+from mmclad.classification.methods.base import Sample, Step, StreamBatch, StreamMethod, StreamRun
 
 __all__ = ['Batch', 'Sample', 'Step', 'StreamBatch', 'StreamMethod', 'StreamRun']
 

@@ -1,13 +1,17 @@
-"""Losses that need nothing but the step's own samples."""
+"""The losses of online methods: on a step's own samples, on replayed ones, and against earlier outputs."""
 
-from typing import Annotated
+import copy
+from typing import Annotated, Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, validate_call
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, validate_call
 from torch import Tensor
 from torch.nn import functional
 
-from mmclad.classification.methods import StreamBatch, StreamMethod
+from mmclad.classification.classifier import Classifier
+from mmclad.classification.methods import Sample, StreamBatch, StreamMethod
+from mmclad.errors import InputError
+from mmclad.models.weights import cpu_state
 from mmclad.registry import METHODS
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -87,3 +91,163 @@ def _pairs(batch: StreamBatch) -> tuple[Tensor, Tensor, Tensor]:
 
 def _mean_of_active(terms: Tensor) -> Tensor:
     return terms.sum() / (terms > 0).sum().clamp(min=1)
+
+
+# MERGED: Losses that treat a step's new and replayed samples apart. Each goes with any memory.
+
+
+class ReplayLoss(StreamMethod):
+    """The base of losses that need replayed samples."""
+
+    def setup(self) -> None:
+        if not any(method.memory_size for method in self.run.methods):
+            raise InputError('It works on replayed samples. Put a memory, such as ExperienceReplay, before it.')
+
+
+class StoredLogits(ReplayLoss):
+    """The base of losses on the logits that a sample got on arriving."""
+
+    def observe(self, batch: StreamBatch) -> None:
+        for sample, logits in zip(batch.step.new, batch.logits.cpu(), strict=False):
+            sample.notes['logits'] = logits.clone()
+
+    @staticmethod
+    def now_and_stored(batch: StreamBatch) -> tuple[Tensor, Tensor]:
+        """The two logits of each replayed sample. Mirrored copies have none stored, and are left out."""
+        stored = torch.stack([sample.notes['logits'] for sample in batch.step.replayed]).to(batch.logits)
+        return batch.logits[len(batch.step.new) :][: len(stored)], stored
+
+
+@METHODS.register_module()
+class ERACE(ReplayLoss):
+    """The asymmetric cross-entropy of ER-ACE (Caccia et al., 2022).
+
+    New samples do not push down a class that has been seen and is not among them. Replayed ones push on all classes.
+    """
+
+    classifies = True
+
+    def setup(self) -> None:
+        super().setup()
+        self._seen: set[int] = set()
+
+    def losses(self, batch: StreamBatch) -> dict[str, Tensor]:
+        is_new = batch.labels.new_tensor(batch.step.is_new, dtype=torch.bool)
+        mask = batch.logits.new_zeros(batch.logits.shape[1])
+        mask[list(self._seen - {sample.label for sample in batch.step.new})] = -torch.inf
+        return dict(
+            new=_cross_entropy(batch.logits[is_new] + mask, batch.labels[is_new]),
+            replayed=_cross_entropy(batch.logits[~is_new], batch.labels[~is_new]),
+        )
+
+    def observe(self, batch: StreamBatch) -> None:
+        self._seen.update(sample.label for sample in batch.step.new)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(seen=sorted(self._seen))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seen = set(state['seen'])
+
+
+@METHODS.register_module()
+class DERPP(StoredLogits):
+    """DER++ (Buzzega et al., 2020).
+
+    Every second replayed sample is held to its stored logits by the squared error, times ``alpha``. The others are
+    held to their labels by the cross-entropy, times ``beta``.
+    """
+
+    classifies = True
+
+    @validate_call
+    def __init__(self, alpha: NonNegativeFloat = 0.1, beta: NonNegativeFloat = 0.5) -> None:
+        self._alpha, self._beta = alpha, beta
+
+    def losses(self, batch: StreamBatch) -> dict[str, Tensor]:
+        step, zero = batch.step, batch.logits.new_zeros(())
+        new = _cross_entropy(batch.logits[step.is_new], batch.labels[step.is_new])
+        if not step.replayed:
+            return dict(new=new, replayed=zero, distill_logits=zero)
+        now, stored = self.now_and_stored(batch)
+        labels = batch.labels[len(step.new) :][: len(now)]
+        return dict(
+            new=new,
+            replayed=self._beta * _cross_entropy(now[1::2], labels[1::2]),
+            distill_logits=self._alpha * functional.mse_loss(now[::2], stored[::2]),
+        )
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """It is 0 where there is no sample."""
+    return functional.cross_entropy(logits, labels, reduction='sum') / max(len(labels), 1)
+
+
+def _divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    ours, theirs = ((logits / temperature).log_softmax(1) for logits in (student, teacher))
+    return temperature**2 * functional.kl_div(ours, theirs, reduction='batchmean', log_target=True)
+
+
+@METHODS.register_module()
+class LogitDistillation(StoredLogits):
+    """Holds replayed samples to the logits that they got on arriving, much as DER does (Buzzega et al., 2020).
+
+    ``weights`` lists pairs of a batch number and the weight of the loss from that batch on.
+    """
+
+    @validate_call
+    def __init__(
+        self,
+        temperature: PositiveFloat = 0.5,
+        weights: tuple[tuple[NonNegativeInt, NonNegativeFloat], ...] = ((0, 1.0),),
+    ) -> None:
+        self._temperature, self._weights = temperature, sorted(weights, reverse=True)
+
+    def losses(self, batch: StreamBatch) -> dict[str, Tensor]:
+        weight = next((weight for first, weight in self._weights if batch.number >= first), 0)
+        if not weight or not batch.step.replayed:
+            return dict(distill_logits=batch.logits.new_zeros(()))
+        return dict(distill_logits=weight * _divergence(*self.now_and_stored(batch), self._temperature))
+
+
+@METHODS.register_module()
+class LwF(StreamMethod):
+    """Learning without forgetting (Li and Hoiem, 2016): holds the model's outputs near an earlier model's.
+
+    The teacher is the model at the last segment's end, or is renewed ``every`` so many batches.
+    """
+
+    @validate_call
+    def __init__(
+        self, weight: NonNegativeFloat = 1, temperature: PositiveFloat = 2, every: PositiveInt | None = None
+    ) -> None:
+        self._weight, self._temperature, self._every = weight, temperature, every
+        self.uses_boundaries = every is None
+        self._batches, self._has_learned = 0, False
+
+    def setup(self) -> None:
+        self._teacher = self._frozen_copy()  # made now, so that its parameters are counted before training starts
+
+    def losses(self, batch: StreamBatch) -> dict[str, Tensor]:
+        if not self._has_learned:
+            return dict(distill_teacher=batch.logits.new_zeros(()))
+        teacher = self._teacher(batch.crops).float()
+        return dict(distill_teacher=self._weight * _divergence(batch.logits, teacher, self._temperature))
+
+    def remember(self, arrived: list[Sample]) -> None:
+        self._batches += 1
+        if self._every and self._batches % self._every == 0:
+            self.end_segment()
+
+    def end_segment(self) -> None:
+        self._teacher, self._has_learned = self._frozen_copy(), True
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(teacher=cpu_state(self._teacher), batches=self._batches, has_learned=self._has_learned)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._teacher.load_state_dict(state['teacher'])
+        self._batches, self._has_learned = state['batches'], state['has_learned']
+
+    def _frozen_copy(self) -> Classifier:
+        return copy.deepcopy(self.run.model).requires_grad_(False).eval()

@@ -1,4 +1,4 @@
-"""Ways to choose which samples to hold, and to replay them."""
+"""Ways to choose which samples to hold, and to add samples to a batch."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,8 +12,7 @@ from pydantic import Field, PositiveInt, validate_call
 from mmclad.classification.methods import Sample, Step, StreamBatch, StreamMethod
 from mmclad.config.schema import normalize_name
 from mmclad.errors import InputError, suggestion
-from mmclad.memory.buffer import fair_shares
-from mmclad.memory.policies import offer
+from mmclad.memory.policies import fair_shares, offer
 from mmclad.registry import METHODS
 
 
@@ -245,3 +244,11 @@ class UncertaintyMemory(_OneBuffer):
         votes = (chances == chances.amax(2, keepdim=True)).sum(0).amax(1)
         least_certain = (votes + chances.mean(0).amax(1) / 2).argsort(stable=True)[: len(self._held) // 2]
         self._held = [self._held[index] for index in least_certain.tolist()]
+
+
+@METHODS.register_module()
+class Mirror(StreamMethod):
+    """Trains on each image both as it is and flipped."""
+
+    def plan(self, steps: list[Step]) -> list[Step]:
+        return [replace(step, mirrored=True) for step in steps]

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from mmclad.config.names import SplitName, normalize_name
-from mmclad.datasets.formats.coco_boxes import CROWD_ATTRIBUTES
+from mmclad.datasets.formats.coco import CROWD_ATTRIBUTES
 from mmclad.datasets.formats.finder import ImageFinder
 from mmclad.datasets.formats.label_set import LabelSet, Reading, splits_named
 from mmclad.datasets.formats.records import finite_array, image_size, is_detector_score, is_set

@@ -1,8 +1,11 @@
-"""Tells which labels a file or folder holds, and reads those of one split."""
+"""Tells which labels a file, folder or zip holds, and reads those of one split."""
 
 import hashlib
 import os
 import re
+import shutil
+import zipfile
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,7 +15,6 @@ from pathlib import Path
 from mmclad.background import in_background
 from mmclad.config.schema import SplitName
 from mmclad.datasets.formats import kitti, mot
-from mmclad.datasets.formats.archives import is_archive, unpacked
 from mmclad.datasets.formats.cvat import cvat_sets, is_cvat
 from mmclad.datasets.formats.finder import ImageFinder, files_under, images_under, split_named
 from mmclad.datasets.formats.json_files import ADVICE, UnknownFormat, explain_unusable, json_sets, read_jsons
@@ -20,8 +22,7 @@ from mmclad.datasets.formats.label_set import LabelSet, Reading, by_split, joine
 from mmclad.datasets.formats.pre_labels import is_pre_labels, without_tool_files
 from mmclad.datasets.formats.text_files import files_of_rows, is_class_list, is_image_list, lines_of
 from mmclad.datasets.formats.voc import read_voc
-from mmclad.datasets.formats.yolo_files import parse_numbers
-from mmclad.datasets.formats.yolo_layouts import darknet_sets, ultralytics_sets
+from mmclad.datasets.formats.yolo import darknet_sets, parse_numbers, ultralytics_sets
 from mmclad.datasets.frames import FrameTable
 from mmclad.datasets.images import IMAGE_SUFFIXES, check_depth
 from mmclad.datasets.pictures import with_originals
@@ -29,12 +30,38 @@ from mmclad.datasets.sizes import fitted
 from mmclad.datasets.video_frames import with_video_frames
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path, sha256, size_of
+from mmclad.files.scratch import Scratch, archive_folder, cache_folder
 
 _LABEL_FOLDER = re.compile(r'annotations?|labels?|label_0?\d', re.IGNORECASE)
 _LIST_FOLDER = re.compile('main|imagesets', re.IGNORECASE)
 
 # Reads files that label one image or sequence each.
 _Reader = Callable[[Sequence[Path], ImageFinder], FrameTable]
+
+
+def is_archive(path: Path) -> bool:
+    """Whether a path names a zip file."""
+    return path.suffix.lower() == '.zip' and path.is_file()
+
+
+def unpacked(archive: Path) -> Path:
+    """The folder with an archive's files, until the command ends. It is named by their content, so resumes find it."""
+    cache = cache_folder('archives')
+    name = sha256(archive)[:32]
+    try:
+        if (folder := archive_folder(name)).is_dir():
+            return folder
+        with zipfile.ZipFile(archive) as opened, Scratch(cache) as scratch:
+            if sum(member.file_size for member in opened.infolist()) > shutil.disk_usage(cache).free / 2:
+                raise OSError('it would take over half of the free space')
+            opened.extractall(scratch)
+            scratch.rename(folder)
+    except (OSError, zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+        if not (cache / name).is_dir():  # another rank may have been quicker
+            raise InputError(
+                f'Cannot unpack {archive} into {cache}: {error}. Export it again, or unpack it and name the folder.'
+            ) from error
+    return cache / name
 
 
 def data_set_root(path: Path) -> Path:

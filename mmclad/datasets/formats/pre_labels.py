@@ -1,8 +1,4 @@
-"""The folder that ``select`` writes, as readers of labels meet it: its boxes are no labels until they are reviewed.
-
-CVAT exports untouched boxes without their scores, so they are known by their coordinates. For that, a copy of each
-selection's boxes is kept in the user's cache, since an export may come back with its own images and other names.
-"""
+"""Tells a model's boxes from labels: the folder that ``select`` writes, and files of predictions."""
 
 import hashlib
 from collections import defaultdict
@@ -27,6 +23,11 @@ _REMEMBERED_SELECTIONS = 20
 # In pixels. Most exports round to a hundredth. Pascal VOC's has whole pixels, which only a name can tell from chance.
 _SAME = 0.06
 _SAME_IF_NAMED_ALIKE = 1.01
+
+
+# MERGED: The folder that ``select`` writes, as readers of labels meet it: its boxes are no labels until they are reviewed.
+# MERGED: CVAT exports untouched boxes without their scores, so they are known by their coordinates. For that, a copy of each
+# MERGED: selection's boxes is kept in the user's cache, since an export may come back with its own images and other names.
 
 
 def without_tool_files(files: Sequence[Path]) -> list[Path]:
@@ -131,3 +132,23 @@ def _is_same(frame: Frame, classes: Sequence[str], other: Frame, other_classes: 
     names = np.char.lower(classes)[frame.labels]
     other_names = np.char.lower(other_classes)[other.labels]
     return bool((is_near & (names[:, None] == other_names)).any(1).all())
+
+
+def check_labels(table: FrameTable, path: Path, is_reviewed: bool) -> list[str]:
+    """Refuse predictions and boxes that seem misplaced. Give the table's warnings, each with the file's name."""
+    if table.scored_boxes and not is_reviewed:
+        raise InputError(
+            f"{path} holds a detector's predictions, and not labels: {table.scored_boxes} of its boxes have a score. "
+            "They would pass that detector's mistakes off as the truth. Correct them in a labelling tool, and give its "
+            'export. If a person has checked them already, add --reviewed or set scenario.reviewed.'
+        )
+    if table.doubts and not is_reviewed:
+        raise InputError(
+            f'{path}: {table.doubts[0]} Correct the labels. To see them, run mmclad inspect with --reviewed --draw '
+            'DIR. If they are right, add --reviewed or set scenario.reviewed.'
+        )
+    if '' in table.classes and any(table.classes.index('') in frame.labels for frame in table.frames):
+        raise InputError(f'{path} has boxes of a class without a name. Give it one.')
+    if not is_reviewed:
+        check_reviewed(table, path)
+    return [f'{path}: {warning}' for warning in (*table.warnings, *table.doubts)]

@@ -1,22 +1,147 @@
 """Traces a detector, with its normalisation and its routing, into one ONNX graph."""
 
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from io import BytesIO
+from pathlib import Path
 from typing import Any
 
+import cv2
+import mmcv
+import numpy as np
 import onnx
 import torch
+from mmdet.datasets.transforms import Resize
 from mmengine.model import revert_sync_batchnorm
 from onnx import numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mmclad.deploy.onnx.geometry import Geometry
-from mmclad.deploy.onnx.heads import find_boxes
-from mmclad.deploy.onnx.operators import Found
-from mmclad.deploy.onnx.routing import Routing
-from mmclad.deploy.onnx.tracing import OPSET, fix_position_encodings, tracing, with_known_shape
+from mmclad.config.experiment import Experiment
+from mmclad.datasets.frame_dataset import FrameDataset
+from mmclad.datasets.frames import Frame
+from mmclad.datasets.loading import build_pipeline
+from mmclad.deploy.onnx.heads import Found, Routing, find_boxes
+from mmclad.errors import InputError, listing
 
+# A width and a height.
+Size = tuple[int, int]
+OPSET = 17
+_YOLOS_RESIZERS = ('InterpolateInitialPositionEmbeddings', 'InterpolateMidPositionEmbeddings')
 INPUT, OUTPUTS = 'image', ('boxes', 'scores', 'labels')
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a frame is resized before the graph, and padded by the pipeline, which the graph does itself."""
+
+    frame_size: Size
+    size: Size
+    interpolation: str
+    library: str  # `cv2` or `pillow`
+    padded_size: Size
+    padding_colour: tuple[int, ...]  # RGB
+
+    @classmethod
+    def of(cls, experiment: Experiment, frame_size: Size, scratch: Path) -> 'Geometry':
+        """Found by passing an image of noise through the test pipeline, which may only resize and pad."""
+        probe = scratch / 'probe.bmp'
+        noise = np.random.default_rng(0).integers(256, size=(*frame_size[::-1], 3), dtype=np.uint8)
+        probe.write_bytes(cv2.imencode('.bmp', noise)[1].tobytes())  # imwrite would keep quiet about a full disk
+        steps = build_pipeline(experiment.section('test_pipeline'), is_training=False, is_fast=False)
+        packed: Any = FrameDataset([Frame.unlabelled(1, probe)], [], steps, test_mode=True)[0]
+        pixels = packed['inputs'].permute(1, 2, 0).numpy()[..., ::-1]
+        width, height = (np.array(frame_size) * packed['data_samples'].get('scale_factor', 1)).round().astype(int)
+        resize = next((step for step in steps if isinstance(step, Resize)), Resize(scale_factor=1.0))
+        geometry = cls(
+            frame_size,
+            (int(width), int(height)),
+            resize.interpolation,
+            resize.backend,
+            (pixels.shape[1], pixels.shape[0]),
+            tuple(map(int, pixels[-1, -1])),
+        )
+        expected = geometry.read(probe)[0]
+        if pixels[:height, :width].shape != expected.shape or not np.allclose(
+            pixels[:height, :width], expected, atol=1
+        ):
+            names = listing(type(step).__name__ for step in steps)
+            raise InputError(f'The ONNX export takes a test_pipeline that only resizes and pads, and this has {names}.')
+        return geometry
+
+    @property
+    def scale(self) -> np.ndarray:
+        """What a box on the frame is multiplied by, to lie on the graph's input."""
+        return np.tile(np.divide(self.size, self.frame_size), 2)
+
+    def read(self, image: Path) -> np.ndarray:
+        """An image file as the graph's input."""
+        pixels = mmcv.imread(str(image), channel_order='rgb')
+        if pixels is None:
+            raise InputError(f'Cannot load the image {image}.')
+        return mmcv.imresize(pixels, self.size, interpolation=self.interpolation, backend=self.library)[None]
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Within the block the exporter is quiet and knows two more operators. Its failure becomes a short message."""
+    operators: dict[str, Callable[..., Any]] = {'aten::mT': _matrix_transpose, 'aten::movedim': _move_axis}
+    for name, symbolic in operators.items():
+        torch.onnx.register_custom_op_symbolic(name, symbolic, OPSET)
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter('ignore')  # it warns of each size that it takes as fixed, and all are
+            yield
+    except Exception as error:
+        cause = str(error).partition('\n')[0].partition('[Caused by')[0].strip()  # the rest is a dump of the graph
+        raise InputError(f'Cannot export the model as ONNX: {type(error).__name__}: {cause}') from error
+    finally:
+        for name in operators:
+            torch.onnx.unregister_custom_op_symbolic(name, OPSET)
+
+
+def with_known_shape(tensor: Tensor) -> Tensor:
+    """The same tensor. The exporter loses track of shapes, and needs them for some operators."""
+    return tensor.reshape([int(side) for side in tensor.shape])
+
+
+def fix_position_encodings(model: nn.Module) -> None:
+    """Have each ViT of ``transformers`` resize its position encodings once, since runtimes lack some ways to."""
+    for module in model.modules():
+        if resize := getattr(module, 'interpolate_pos_encoding', None):
+            module.interpolate_pos_encoding = _once_for_each_size(resize)  # type: ignore[assignment]
+        elif type(module).__name__ in _YOLOS_RESIZERS:
+            module.forward = _once_for_each_size(module.forward)
+
+
+def _once_for_each_size(resize: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    kept: dict[tuple[int, ...], Tensor] = {}
+
+    def resized(*arguments: Any) -> Tensor:
+        # The last arguments are a height and a width, or a pair of them.
+        size = tuple(map(int, arguments[-1] if isinstance(arguments[-1], tuple | list) else arguments[-2:]))
+        if size not in kept:
+            kept[size] = resize(*arguments)
+        return kept[size]
+
+    return resized
+
+
+def _matrix_transpose(graph: Any, value: Any) -> Any:
+    *batch, rows, columns = range(value.type().dim())
+    return graph.op('Transpose', value, perm_i=[*batch, columns, rows])
+
+
+def _move_axis(graph: Any, value: Any, *places: Any) -> Any:
+    """torch's translation gives an invalid graph for an axis that is counted from the end."""
+    order = list(range(value.type().dim()))
+    sources, targets = ((place.node().t('value').flatten() % len(order)).tolist() for place in places)
+    order = [axis for axis in order if axis not in sources]
+    for target, source in sorted(zip(targets, sources, strict=True)):
+        order.insert(target, source)
+    return graph.op('Transpose', value, perm_i=order)
 
 
 def trace(detector: nn.Module, geometry: Geometry) -> onnx.ModelProto:

@@ -1,21 +1,64 @@
-"""Builds a ``transformers`` detector from plain data, so that the data can neither fetch nor run anything."""
+"""Builds a ``transformers`` detector from plain data, so that the data can neither fetch nor run code."""
 
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from mmclad.errors import InputError, as_input_error, listing
-from mmclad.models.hub.families import family_of
 
 _BACKBONES = ('timm_backbone', 'resnet', 'rt_detr_resnet', 'hgnet_v2', 'convnext', 'convnextv2', 'swin')
 _NOT_FIELDS = ('model_type', 'out_indices')
 # timm reads a name with a colon or a slash as a place to fetch from.
 _TIMM_NAME = re.compile(r'\w[\w.-]*')
+
+
+@dataclass(frozen=True)
+class Family:
+    """What differs between the kinds. Modules are named as within the ``transformers`` model."""
+
+    processor: str  # the class that prepares its images
+    backbone: str
+    encoder: str
+    between: tuple[str, ...] = ()  # the modules that lead from the backbone into the encoder
+    has_background: bool = True  # a softmax with a last row for "no object", and otherwise a sigmoid for each class
+    has_fixed_queries: bool = True  # and otherwise each image's queries start from the encoder's best positions
+    takes_mask: bool = True
+
+
+_RT_DETR = Family(
+    'RTDetrImageProcessor',
+    'model.backbone',
+    'model.encoder',
+    ('model.encoder_input_proj',),
+    has_background=False,
+    has_fixed_queries=False,
+)
+
+
+FAMILIES = {
+    'detr': Family(
+        'DetrImageProcessor', 'model.backbone', 'model.encoder', ('model.input_projection', 'model.position_embedding')
+    ),
+    'rt_detr': _RT_DETR,
+    'rt_detr_v2': _RT_DETR,
+    'd_fine': _RT_DETR,
+    'yolos': Family('YolosImageProcessor', 'vit.embeddings', 'vit.encoder', takes_mask=False),
+}
+
+
+def family_of(model_type: object) -> Family:
+    """The family that a ``model_type`` of ``transformers`` names."""
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise InputError(
+            f'Its model_type is {model_type!r}, which is no detector that mmclad knows: {", ".join(FAMILIES)}.'
+        )
+    return FAMILIES[model_type]
 
 
 def import_transformers() -> ModuleType:

@@ -14,13 +14,16 @@ from pydantic import NonNegativeFloat, validate_call
 from torch import Tensor, nn
 
 from mmclad.errors import InputError
-from mmclad.models.hub.architecture import build_network
-from mmclad.models.hub.families import family_of
+from mmclad.files import read_json
+from mmclad.models.hub.architecture import build_network, family_of, renamed_tensors
 from mmclad.models.hub.frozen import Cache, FrozenFeatures
+from mmclad.models.weights import Weights, file_beside
 from mmclad.registry import MODELS
 
 _CLASS_PRIOR = 0.01
 _SOFTMAX_LAYERS = ('class_labels_classifier', 'class_labels_classifier.layers.2')  # DETR's and YOLOS's
+_PREFIX = 'network.'
+_MOST_CLASSES = 100_000
 
 
 class _Maps(nn.Module):
@@ -209,3 +212,21 @@ def _mask(inputs: Tensor, samples: Sequence[DetDataSample]) -> Tensor:
         height, width = sample.img_shape[:2]
         inside[height:], inside[:, width:] = 0, 0
     return mask
+
+
+def class_names(config: Mapping[str, Any]) -> list[str]:
+    """The classes that a ``config.json`` names, in the order of the model's rows."""
+    names = config.get('id2label') or {}
+    count = len(names) or config.get('num_labels', 2)  # transformers leaves its default of two classes out
+    if count > _MOST_CLASSES:
+        raise InputError(f'It has {count} classes, and the most is {_MOST_CLASSES}.')
+    return [str(names.get(str(label), f'LABEL_{label}')) for label in range(count)]
+
+
+def for_hub_detector(detector: HubDetector, weights: Weights, classes: Sequence[str] | None) -> Weights:
+    """The weights under the detector's names. Without ``classes``, the ``config.json`` beside them names their rows."""
+    if any(key.startswith(_PREFIX) for key in weights.tensors):
+        return weights  # the model.pth of a run
+    classes = classes or class_names(read_json(file_beside(weights.source, 'config.json')))
+    tensors = renamed_tensors(detector.network, weights.tensors, len(classes), weights.source)
+    return Weights(weights.source, {_PREFIX + key: tensor for key, tensor in tensors.items()}, list(classes))

@@ -1,1 +1,0 @@
-"""Image transforms for MMDetection pipelines."""

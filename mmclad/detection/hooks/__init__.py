@@ -1,1 +1,0 @@
-"""The hooks that are particular to detection."""

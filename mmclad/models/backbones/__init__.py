@@ -1,1 +1,0 @@
-"""Backbones from other libraries, and the fitting of a neck to them."""

@@ -1,1 +1,0 @@
-"""Losses that methods add to those of the detector."""
