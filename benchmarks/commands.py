@@ -39,7 +39,8 @@ def score_file(folder: Path, images: int = 10_108, laps: int = 5) -> Figures:
         Frame(index, Path(f'{index}.jpg'), (1920, 1080), {}, boxes[index].round(2), labels[index], np.zeros(10, bool))
         for index in range(images)
     ]
-    near, errors = boxes.repeat(5, axis=1).reshape(-1, 4), random.uniform(0.02, 0.6, 50 * images)
+    near = boxes.repeat(5, axis=1).reshape(-1, 4)
+    errors = random.uniform(0.02, 0.6, 50 * images)
     near += np.tile(near[:, 2:], 2) * errors[:, None] * random.uniform(-1, 1, near.shape)
     scores = (1 - errors) * random.uniform(0.5, 1, len(errors))
     found = Detections(np.arange(images).repeat(50), near.round(2), scores.round(5), labels.repeat(5))

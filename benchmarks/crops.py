@@ -16,7 +16,8 @@ _SIZE = 1920, 1080
 
 def crop_cache(folder: Path, frames: int = 60, per_frame: int = 7) -> dict[str, Any]:
     """Time both passes. Cutting decodes each frame only once, and the cached pass includes opening the cache."""
-    random, spec = np.random.default_rng(0), StreamSpec(cache_dir=str(folder / 'cache'))
+    random = np.random.default_rng(0)
+    spec = StreamSpec(cache_dir=str(folder / 'cache'))
     squares = {}
     for number in range(frames):
         Image.fromarray(random.integers(256, size=(135, 240, 3), dtype=np.uint8)).resize(_SIZE).save(

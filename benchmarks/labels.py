@@ -12,7 +12,8 @@ from benchmarks.race import Figures, race, with_speedup
 from mmclad.config.schema import ScenarioSpec
 from mmclad.datasets.scenario import Scenario
 
-_WIDTH, _HEIGHT = 1280, 720
+_WIDTH = 1280
+_HEIGHT = 720
 _CLASSES = ['car', 'person', 'truck', 'bus']
 _LINKS_PER_FILE = 10_000
 # Every image has these 20 boxes, which makes writing quick and reading no quicker.

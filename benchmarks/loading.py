@@ -36,7 +36,8 @@ def _ours(workload: Workload, lap: Callable[[], None]) -> None:
     from mmclad.speedups.switches import tune_process
 
     experiment = workload.experiment()
-    scenario, seeds = Scenario(experiment.settings.scenario), count()
+    scenario = Scenario(experiment.settings.scenario)
+    seeds = count()
     tune_process(experiment.settings.tuning)
     with mmdetection_process(experiment.config, torch.device('cpu')):
         pipeline = build_pipeline(experiment.section('train_pipeline'), is_training=True, is_fast=True)

@@ -84,7 +84,8 @@ def _one_lap(pipe: Connection) -> Lap:
 def _take_turns(contender: Contender, pipe: Connection) -> None:
     os.dup2(2, 1)  # standard output is for the figures
     multiprocessing.set_start_method('fork', force=True)  # for loader workers, as in a run
-    began, cpu_began = time.perf_counter(), _cpu_seconds()
+    began = time.perf_counter()
+    cpu_began = _cpu_seconds()
 
     def lap() -> None:
         nonlocal began, cpu_began
@@ -94,7 +95,8 @@ def _take_turns(contender: Contender, pipe: Connection) -> None:
         peak = gpu.max_memory_allocated() / 1e9 if gpu else peak_gb()
         pipe.send(Lap(time.perf_counter() - began, _cpu_seconds() - cpu_began, peak))
         pipe.recv()
-        began, cpu_began = time.perf_counter(), _cpu_seconds()
+        began = time.perf_counter()
+        cpu_began = _cpu_seconds()
 
     contender(lap)
 

@@ -11,7 +11,9 @@ from benchmarks.race import Figures, peak_gb
 from mmclad.datasets.near_duplicates import FINGERPRINT_LENGTH
 from mmclad.deploy.selection.survey import Candidates, choose
 
-_WIDTH, _CLASSES, _FRAMES_PER_SCENE = 1024, 80, 20
+_WIDTH = 1024
+_CLASSES = 80
+_FRAMES_PER_SCENE = 20
 
 
 def select_frames(folder: Path, frames: int = 100_000, count: int = 1000) -> Figures:
@@ -31,7 +33,8 @@ def select_frames(folder: Path, frames: int = 100_000, count: int = 1000) -> Fig
 
 def _measure(folder: Path, count: int) -> Figures:
     worth, features, prints = (np.load(folder / f'{name}.npy', 'r') for name in ('worth', 'features', 'fingerprints'))
-    began, cpu_began = time.perf_counter(), time.process_time()
+    began = time.perf_counter()
+    cpu_began = time.process_time()
     picked = choose(Candidates(worth, features, prints, np.zeros(len(worth), bool)), count)
     return dict(
         frames=len(worth),

@@ -18,7 +18,8 @@ from benchmarks.workload import Workload, lap_hook, write_images
 from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import read_config
 
-_SMALL, _FULL_HD = (640, 360), (1920, 1080)
+_SMALL = (640, 360)
+_FULL_HD = (1920, 1080)
 _VARIANTS = ('plain_convolutions', 'channels_last_convolutions', 'plain_roi_align')
 
 
@@ -46,7 +47,8 @@ def amp_step(folder: Path) -> Figures:
 
 def busy_machine(folder: Path) -> Figures:
     """Time five steps on two cores, alone and beside one busy process. ``spinning`` is ours without giving way."""
-    workload, cores = _workload(folder, 'bdd_mini/finetune', _SMALL), os.sched_getaffinity(0)
+    workload = _workload(folder, 'bdd_mini/finetune', _SMALL)
+    cores = os.sched_getaffinity(0)
     ours = partial(_ours, workload, steps=5)
     with ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, cores)
@@ -102,7 +104,8 @@ def gpu_step(folder: Path) -> Figures:
     from mmclad.models.pretrained import without_pretrained
 
     init_default_scope('mmdet')
-    figures, base = {}, _workload(folder, 'clad_d/finetune', _FULL_HD)
+    figures = {}
+    base = _workload(folder, 'clad_d/finetune', _FULL_HD)
     for name in ('faster-rcnn_r50', 'cascade-rcnn_swin-t'):
         model = without_pretrained(read_config(PACKAGED_CONFIGS / '_base_' / 'models' / f'{name}.py').model)
         fit_neck(model)  # which the stock Runner does not do
@@ -154,7 +157,8 @@ def _variants_in_turn(workload: Workload, lap: Callable[[], None]) -> None:
         [never, patch.object(convolution.MatrixConv2d, 'forward', channels_last)],
         [patch.object(roi_align.SummedRoIAlign, 'forward', RoIAlign.forward)],
     ]
-    turns, stack = cycle(patches), ExitStack()
+    turns = cycle(patches)
+    stack = ExitStack()
 
     def next_turn() -> None:
         lap()

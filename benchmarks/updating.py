@@ -10,8 +10,10 @@ from benchmarks.workload import Workload, write_images
 from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import read_config
 
-_SIZE, _CONFIG = (640, 360), 'bdd_mini/finetune'
-_EPOCHS, _BATCH = 4, 2
+_SIZE = (640, 360)
+_CONFIG = 'bdd_mini/finetune'
+_EPOCHS = 4
+_BATCH = 2
 
 
 def update(folder: Path, images: int = 48) -> Figures:
@@ -53,7 +55,8 @@ def stock_update(folder: str, steps: int) -> None:
     runner = workload.stock_runner(**workload.stock_training('new', steps), load_from=weights)
     load_checkpoint(runner.model, weights, strict=True)
     runner.call_hook('before_run')
-    score, began = workload.stock_scoring(runner), time.perf_counter()
+    score = workload.stock_scoring(runner)
+    began = time.perf_counter()
     score()
     Path(folder, 'first_scoring.json').write_text(json.dumps(time.perf_counter() - began))
     runner.train()

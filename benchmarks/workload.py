@@ -24,7 +24,8 @@ _BOXES = 12
 
 def write_images(folder: Path, name: str, count: int, size: tuple[int, int]) -> None:
     """Write grainy blotches, which compress about as street photographs do, and ``<name>.json`` with random boxes."""
-    random, frames = np.random.default_rng(list(name.encode())), []
+    random = np.random.default_rng(list(name.encode()))
+    frames = []
     for number in range(count):
         blotches = Image.fromarray(random.integers(16, 240, (size[1] // 24, size[0] // 24, 3), np.uint8))
         grain = random.integers(6, size=(size[1], size[0], 1), dtype=np.uint8)
@@ -101,11 +102,13 @@ class Workload:
         """A function that scores the Runner's model on each test set, with ``CocoMetric``."""
         from mmengine.runner import TestLoop
 
-        config, loops = self.experiment().config, []
+        config = self.experiment().config
+        loops = []
         with redirect_stdout(io.StringIO()):  # pycocotools prints
             for name in self.tests:
                 dataset = dict(self.stock_dataset(name, config.test_pipeline), test_mode=True)
-                sampler, metric = dict(type='DefaultSampler', shuffle=False), dict(type='CocoMetric')
+                sampler = dict(type='DefaultSampler', shuffle=False)
+                metric = dict(type='CocoMetric')
                 loader = dict(config.test_dataloader, dataset=dataset, sampler=sampler)
                 loops.append(TestLoop(runner, loader, dict(metric, ann_file=str(self.folder / f'{name}.json'))))
 

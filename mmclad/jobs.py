@@ -81,7 +81,8 @@ def score_again(
     folder = RunFolder(run)
     with Ranks(launcher) as ranks:
         with ranks.sharing_errors():
-            earlier, experiment = folder.read_results(), folder.read_experiment(options)
+            earlier = folder.read_results()
+            experiment = folder.read_experiment(options)
         with open_trainer(experiment, ranks) as trainer:
             if isinstance(trainer, DetectionTrainer):
                 results = earlier | trainer.test(folder, earlier, data, by)

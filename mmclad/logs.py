@@ -45,7 +45,8 @@ def messages_to(handler: logging.Handler, level: int) -> Iterator[None]:
 def silenced(name: str) -> Iterator[None]:
     """Drop the messages of another library's logger."""
     logger = logging.getLogger(name)
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         yield
     finally:

@@ -40,7 +40,8 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument('--only', nargs='+', choices=BENCHMARKS, default=list(BENCHMARKS))
     parser.add_argument('--json', action='store_true', help='print JSON alone')
-    arguments, figures = parser.parse_args(), {}
+    arguments = parser.parse_args()
+    figures = {}
     for name in arguments.only:
         with tempfile.TemporaryDirectory() as folder:
             figures[name] = BENCHMARKS[name](Path(folder))

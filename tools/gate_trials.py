@@ -19,7 +19,10 @@ from mmclad.files import read_json, write_json
 
 Labels = dict[str, Any]
 DOMAINS = ('city', 'highway', 'night', 'rain')
-CAR, TRUCK, TRAM = 3, 4, 5  # the generator's category ids
+# The generator's category ids.
+CAR = 3
+TRUCK = 4
+TRAM = 5
 REAL_DOMAINS = dict(
     highway=dict(timeofday={'daytime'}, weather={'clear', 'overcast'}, scene={'highway'}),
     night=dict(timeofday={'night'}),
@@ -183,7 +186,8 @@ def main() -> None:
     )
     parser.add_argument('--seed', type=int, default=0)
     arguments = parser.parse_args()
-    folder, root = arguments.folder.absolute(), arguments.data_root
+    folder = arguments.folder.absolute()
+    root = arguments.data_root
     trials = real(folder, root.absolute(), arguments.seed) if root else generated(folder, arguments.seed)
     writer = csv.writer(sys.stdout, lineterminator='\n')
     for number, trial in enumerate(trials):

@@ -49,10 +49,13 @@ class Classifier(BaseModule):
         band_width: float = 1,
     ) -> None:
         super().__init__(init_cfg)
-        self.input_size, self.interpolation, self.frozen = input_size, interpolation, frozen
+        self.input_size = input_size
+        self.interpolation = interpolation
+        self.frozen = frozen
         if bands < 1 or not 0 < band_width <= 1:
             raise InputError('model.bands must be 1 or more, and model.band_width above 0 and at most 1.')
-        self.bands, self.band_width = bands, band_width
+        self.bands = bands
+        self.band_width = band_width
         self.backbone = MMDET_MODELS.build(backbone)
         self._is_dense = all(getattr(layer, 'groups', 1) == 1 for layer in self.backbone.modules())
         if frozen:

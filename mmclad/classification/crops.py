@@ -68,7 +68,8 @@ class CropImages:
     """
 
     def __init__(self, crops: Sequence[Crop], spec: StreamSpec, on_frames: Callable[[int], None] | None = None) -> None:
-        self._size, self._folder = spec.size, cache_folder(spec)
+        self._size = spec.size
+        self._folder = cache_folder(spec)
         by_frame: dict[Path, list[int]] = defaultdict(list)
         for index, crop in enumerate(crops):
             by_frame[crop.image].append(index)

@@ -51,7 +51,10 @@ class Rules:
         broken: Mapping[Rule, str],
         lifted: list[Rule],
     ) -> None:
-        self._model, self._methods, self._pretraining, self._lifted = model, methods, pretraining, lifted
+        self._model = model
+        self._methods = methods
+        self._pretraining = pretraining
+        self._lifted = lifted
         self._broken: dict[Rule, str] = {}
         self.most_held = self.most_parameters = 0
 
@@ -117,7 +120,8 @@ class StreamLearner(nn.Module):
 
     def __init__(self, model: Classifier, methods: Sequence[StreamMethod], augmentations: Sequence[Any]) -> None:
         super().__init__()
-        self.model, self.methods = model, methods
+        self.model = model
+        self.methods = methods
         self._augmentations = list(map(AUGMENTATIONS.build, augmentations))
 
     def set_up_methods(
@@ -218,8 +222,10 @@ class Arrivals:
         shuffle_seed: int | None = None,
     ) -> None:
         self.dataset = SimpleNamespace(metainfo=dict(classes=tuple(classes)))
-        self._segments, self._batch_size = segments, batch_size
-        self._sizes, self._first_positions = sizes, np.cumsum([0, *sizes]).tolist()
+        self._segments = segments
+        self._batch_size = batch_size
+        self._sizes = sizes
+        self._first_positions = np.cumsum([0, *sizes]).tolist()
         self._per_pass = [math.ceil(size / batch_size) for size in sizes]
         lengths = np.multiply(self._per_pass, passes)
         self.starts: list[int] = np.cumsum([0, *lengths]).tolist()  # the first batch of each segment, and the end
@@ -235,7 +241,8 @@ class Arrivals:
     def batch(self, number: int) -> list[Sample]:
         """The samples of a batch, in their order."""
         index = self.segment_of(number)
-        segment, first = self._segments[index], (number - self.starts[index]) % self._per_pass[index] * self._batch_size
+        segment = self._segments[index]
+        first = (number - self.starts[index]) % self._per_pass[index] * self._batch_size
         assert segment
         places = range(first, min(first + self._batch_size, self._sizes[index]))
         passes_before = (number - self.starts[index]) // self._per_pass[index]
@@ -258,7 +265,9 @@ class StreamLoop(StepLoop):
     def __init__(self, runner: Runner, dataloader: Arrivals, first_step: int, ledger: Ledger, rules: Rules) -> None:
         super().__init__(runner, dataloader, first_step, len(dataloader), epoch_length=len(dataloader))
         self.steps_taken = 0  # on the latest batch
-        self._arrivals, self._ledger, self._rules = dataloader, ledger, rules
+        self._arrivals = dataloader
+        self._ledger = ledger
+        self._rules = rules
 
     def run_step(self) -> None:
         runner = self.runner

@@ -64,7 +64,8 @@ class Stream(Scenario):
     def __init__(self, settings: Settings) -> None:
         assert settings.stream
         super().__init__(settings.scenario)
-        self._spec, self._most_samples = settings.stream, settings.limit
+        self._spec = settings.stream
+        self._most_samples = settings.limit
 
     def segment(self, task: TaskSpec) -> list[Crop]:
         """The training crops of one task, in stream order."""
@@ -98,7 +99,8 @@ class Stream(Scenario):
         return splits
 
     def _part(self, part: HeldOutSpec, name: SplitName) -> list[Crop]:
-        table, classes = self._table(part.ann_file, part.img_dir, name), list(map(normalize_name, self.classes))
+        table = self._table(part.ann_file, part.img_dir, name)
+        classes = list(map(normalize_name, self.classes))
         for given in part.classes or ():
             if normalize_name(given) not in classes:
                 raise InputError(f'stream.held_out has "{given}", which is no class. {suggestion(given, self.classes)}')

@@ -50,7 +50,8 @@ class Tester:
         self.crops = stream.held_out(self.split)
         if not self.crops and self.split == 'test':
             logger.warning('The test set has no labelled samples, so scores are on val.')
-            self.split, self.crops = 'val', stream.held_out('val')
+            self.split = 'val'
+            self.crops = stream.held_out('val')
         if not self.crops:
             raise InputError('The stream has no val sample to score. Give the scenario a val split, with labels.')
         check_frames(self.crops)
@@ -141,7 +142,8 @@ class StreamTrainer(Trainer[StreamPlan]):
     track_hooks = ('SegmentHook', 'AccuracyHook', 'StreamMemoryHook')
 
     def __init__(self, experiment: Experiment, ranks: Ranks) -> None:
-        config, settings = copy.deepcopy(experiment.config), experiment.settings
+        config = copy.deepcopy(experiment.config)
+        settings = experiment.settings
         assert settings.stream
         if ranks.world_size > 1:
             raise InputError(
@@ -162,8 +164,10 @@ class StreamTrainer(Trainer[StreamPlan]):
         return StreamPlan(self.settings, resumed)
 
     def restore(self, start: Checkpoint) -> None:
-        plan, builder = self.plan, self.builder
-        classes, batch_size = self.settings.scenario.classes, self.settings.train_dataloader.batch_size
+        plan = self.plan
+        builder = self.builder
+        classes = self.settings.scenario.classes
+        batch_size = self.settings.train_dataloader.batch_size
         self.model = self.to_device(builder.restored(start.state_dict) if start.state_dict else builder.initial())
         self.ledger = Ledger()
         self.learner = StreamLearner(self.model, self.methods, self.experiment.section('augmentations'))
@@ -200,7 +204,8 @@ class StreamTrainer(Trainer[StreamPlan]):
         return model
 
     def test(self, folder: RunFolder, earlier: dict[str, Any]) -> dict[str, Any]:
-        settings, stream = self.settings, Stream(self.settings)
+        settings = self.settings
+        stream = Stream(self.settings)
         tester = Tester(stream, settings.evaluation.split, settings.test_dataloader.batch_size)
         stream.warn_if_changed(earlier['run']['annotation_hashes'])
         model = self.to_device(self.builder.trained(folder.model))
@@ -254,14 +259,16 @@ class AccuracyHook(TrainerHook[StreamTrainer]):
         write_json(trainer.folder.labels_file(trainer.task), predicted)
 
     def after_last_task(self) -> None:
-        trainer, tester = self.trainer, self.trainer.plan.tester
+        trainer = self.trainer
+        tester = self.trainer.plan.tester
         scores = [row for (row,) in trainer.scores]
         trainer.results |= tester.results(trainer.settings.scenario, trainer.plan.rows, scores, trainer.curve)
         trainer.results['rules'] = trainer.rules.verdict()
         write_json(trainer.folder.samples_file, asdict(tester.truth))
 
     def _test(self, batch: int) -> tuple[list[int], dict[str, Any]]:
-        trainer, tester = self.trainer, self.trainer.plan.tester
+        trainer = self.trainer
+        tester = self.trainer.plan.tester
         on_crops = trainer.on_images(f'{trainer.title}: testing')
         predicted = tester.predict(trainer.model, trainer.learner.test_head(), trainer.test_images, on_crops)
         scores = accuracy_scores(tester.truth, predicted, trainer.settings.scenario.classes)
@@ -277,13 +284,17 @@ class StreamMemoryHook(TrainerHook[StreamTrainer]):
     """Writes the samples that methods hold at the end, for the report."""
 
     def after_last_task(self) -> None:
-        trainer, rows, classes = self.trainer, self.trainer.plan.rows, self.trainer.settings.scenario.classes
+        trainer = self.trainer
+        rows = self.trainer.plan.rows
+        classes = self.trainer.settings.scenario.classes
         if not (held := trainer.ledger.held()):
             return
-        store, ends = FrameStore(trainer.folder.memory, classes), np.cumsum(trainer.record.samples)
+        store = FrameStore(trainer.folder.memory, classes)
+        ends = np.cumsum(trainer.record.samples)
         tasks: dict[str, list[Record]] = {name: [] for name in rows}
         for sample in held:
-            picture, (height, width) = io.BytesIO(), sample.image.shape[1:]
+            picture = io.BytesIO()
+            (height, width) = sample.image.shape[1:]
             Image.fromarray(sample.image.permute(1, 2, 0).numpy()).save(picture, 'PNG')
             record = dict(source=sample.source, size=[width, height], boxes=[[0, 0, width, height]], crowd=[False])
             record |= dict(file=store.put(picture.getvalue(), '.png'), classes=[classes[sample.label]])

@@ -28,7 +28,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(baseline: str, other: str, metric: MetricName | None, resamples: int, as_json: bool) -> None:
     """Print the difference between two runs, with a paired bootstrap interval over images."""
-    first, second = FinishedRun(RunFolder(baseline)), FinishedRun(RunFolder(other))
+    first = FinishedRun(RunFolder(baseline))
+    second = FinishedRun(RunFolder(other))
     if metric and not first.is_detection:
         raise InputError('--metric is for detection runs.')
     if first.is_detection and second.is_detection:  # the kept predictions can be scored in any way

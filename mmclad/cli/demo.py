@@ -65,8 +65,10 @@ def run(work_dir: str, track: str, loop: bool) -> None:
     if loop:
         show_loop(portable_path(work_dir) / 'loop')
         return
-    folder, demo = portable_path(work_dir), _TRACKS[track]
-    scenes, runs = folder / f'{demo.prefix}scenes', [RunFolder(folder / f'{demo.prefix}{name}') for name in demo.runs]
+    folder = portable_path(work_dir)
+    demo = _TRACKS[track]
+    scenes = folder / f'{demo.prefix}scenes'
+    runs = [RunFolder(folder / f'{demo.prefix}{name}') for name in demo.runs]
     page = folder / f'{demo.prefix}report.html'
     names = [page.name, *(page.with_suffix(f'.table.{suffix}').name for suffix in FORMATS)]
     report = Output(folder, page.name, names, '--work-dir', partial(is_on_page, page=page))

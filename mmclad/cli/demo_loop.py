@@ -10,13 +10,18 @@ from mmclad.files import read_json
 from mmclad.files.outputs import Output
 from mmclad.gate.clearance import GateFailed
 
-_FRAMES, _PICKS = 200, 20
+_FRAMES = 200
+_PICKS = 20
 
 
 def show_loop(folder: Path) -> None:
     """Train on day, pick frames of a night video, and learn night from those and the unlabelled rest."""
-    day, night, held_out = folder / 'day', folder / 'night', folder / 'night-val' / NIGHT_LABELS
-    video, picks, labels = folder / 'drive.avi', folder / 'to-label', folder / 'labelled.json'
+    day = folder / 'day'
+    night = folder / 'night'
+    held_out = folder / 'night-val' / NIGHT_LABELS
+    video = folder / 'drive.avi'
+    picks = folder / 'to-label'
+    labels = folder / 'labelled.json'
     if not held_out.is_file():
         with Output(folder, 'mmclad-demo', flag='--work-dir').writing() as staged:
             write_scenes(staged / 'day-scenes', train=(400, 0, 0, 0))

@@ -77,7 +77,8 @@ def _export_onnx(shipment: Shipment, check_data: list[str], **flags: Any) -> lis
 
 
 def _check_lines(description: dict[str, Any]) -> list[str]:
-    check, counts = description['check'], Counter[str]()
+    check = description['check']
+    counts = Counter[str]()
     for images in check['images']:
         counts[images['source']] += images['count']
     boxes = f'{check["percent_within_a_pixel"]:.1f}% of {check["confident_boxes"]} confident boxes are within a pixel'

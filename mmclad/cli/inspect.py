@@ -50,10 +50,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(config: str | None, cfg_options: list[str], draw: str | None, as_json: bool, **flags: Any) -> None:
     """Show the images and boxes of each task, and all that training would warn of. The images may be absent."""
-    labels, out = take_data_flags(flags | dict(name='data')), portable_path(draw) if draw else None
+    labels = take_data_flags(flags | dict(name='data'))
+    out = portable_path(draw) if draw else None
     if not labels.data and (config is None or labels.val_data or labels.describes_labels):
         raise InputError('Give a CONFIG, or labels with --data. The other flags for labels need --data too.')
-    settings, folder = None, RunFolder(config) if config and portable_path(config).is_dir() else None
+    settings = None
+    folder = RunFolder(config) if config and portable_path(config).is_dir() else None
     if config is not None:
         options = config_options(cfg_options, None if labels.data else labels.data_root)
         experiment = folder.read_experiment(options, builds=False) if folder else load_experiment(config, options)
@@ -165,13 +167,15 @@ def _row(split: Split, classes: int) -> list[Cell]:
     if not split.is_labelled:
         return [split.task, f'{split.name} (unlabelled)', len(split.frames), *[None] * (classes + 2)]
     labels = np.concatenate([frame.labels[~frame.crowd] for frame in split.frames])
-    boxes, counts = sum(map(_box_count, split.frames)), np.bincount(labels, minlength=classes).tolist()
+    boxes = sum(map(_box_count, split.frames))
+    counts = np.bincount(labels, minlength=classes).tolist()
     return [split.task, split.name, len(split.frames), boxes, *counts, boxes - len(labels)]
 
 
 def _inspect_stream(settings: Settings, out: Path | None, as_json: bool) -> None:
     stream = Stream(settings)
-    segments, classes = {task.name: stream.segment(task) for task in stream.tasks}, stream.classes
+    segments = {task.name: stream.segment(task) for task in stream.tasks}
+    classes = stream.classes
     held_out = {name: stream.held_out(name) for name in SPLITS[1:]}
     check_no_leak(stream.all_splits())
     sets = [

@@ -45,7 +45,8 @@ def run(
     from mmclad.deploy.selection.job import select
 
     check_min_score(min_score)
-    parent, supplied = RunFolder(folder), pairs(check_data, '--check-data', 'DOMAIN=PATH')
+    parent = RunFolder(folder)
+    supplied = pairs(check_data, '--check-data', 'DOMAIN=PATH')
     place = outside(parent, out, '--out')
     selection = select(parent, Footage(map(portable_path, footage), every), count, place, min_score, supplied)
     if as_json:

@@ -56,7 +56,8 @@ def run(
         raise InputError('A sweep starts its runs itself, each as one process. For Slurm, give --executor slurm.')
     with as_input_error('--allow-import'):
         import_modules_from_strings(imports)
-    root, seeds = portable_path(work_dir), _all_seeds(seeds, seed)
+    root = portable_path(work_dir)
+    seeds = _all_seeds(seeds, seed)
     options = [*cfg_options, *(f'{key}={value!r}' for key, value in config_options([], **flags).items())]
     candidates = list_candidates(configs, options, parse_grid(grid), len(seeds))
     workers = ClusterWorkers(jobs, executor, parse_options(executor_options), root) if executor else Workers(jobs)

@@ -33,7 +33,8 @@ def run(
     **flags: Any,
 ) -> None:
     """Score a finished run's model again, or on other labels."""
-    labels, scenario = take_data_flags(flags | dict(name='data')), None
+    labels = take_data_flags(flags | dict(name='data'))
+    scenario = None
     path = labels.val_data or labels.data
     if not path and labels.describes_labels:
         raise InputError(

@@ -52,7 +52,8 @@ def run(
         from mmclad.deploy.fine_tuning import Machine, fine_tuning_experiment
 
         labels.update(data_root=data_root, name='base' if labels['name'] is None else labels['name'])
-        options, graph = config_options(cfg_options, None, **flags), graph and portable_path(graph)
+        options = config_options(cfg_options, None, **flags)
+        graph = graph and portable_path(graph)
         machine = Machine.here(launcher)
         experiment = fine_tuning_experiment(config, DataFlags(**labels), graph, options, machine, resume, size)
     elif '://' in config or (portable_path(config) / 'model.safetensors').is_file():

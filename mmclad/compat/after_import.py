@@ -19,7 +19,8 @@ class _Watcher:
     """Lets the other finders find the package, and adds the patch to its loading."""
 
     def __init__(self, package: str, patch: Callable[[], None]) -> None:
-        self._package, self._patch = package, patch
+        self._package = package
+        self._patch = patch
 
     def find_spec(self, fullname: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
         if fullname != self._package:

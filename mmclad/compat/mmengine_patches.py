@@ -47,7 +47,8 @@ def patch_config_loading() -> None:
     from mmengine.config.utils import _get_external_cfg_base_path
     from mmengine.utils import get_installed_path
 
-    stock_base_path, stock_copy = Config._get_cfg_path, Config._substitute_predefined_vars
+    stock_base_path = Config._get_cfg_path
+    stock_copy = Config._substitute_predefined_vars
 
     def base_path(cfg_path: str, filename: str) -> tuple[str, str | None]:
         if cfg_path.startswith(PREFIX):

@@ -23,7 +23,8 @@ __all__ = [
     'softnms',
 ]
 _AVERAGE_POOLING = 1
-_LINEAR_DECAY, _GAUSSIAN_DECAY = 1, 2
+_LINEAR_DECAY = 1
+_GAUSSIAN_DECAY = 2
 
 
 def is_compiled_op(module: nn.Module) -> bool:
@@ -52,12 +53,14 @@ def softnms(
 ) -> Tensor:
     """Write the kept boxes and their decayed scores to the first rows of ``dets``, and return their indices."""
     widened = _widen(boxes, offset)
-    remaining, scores = torch.arange(len(boxes)), scores.float()
+    remaining = torch.arange(len(boxes))
+    scores = scores.float()
     kept: list[int] = []
     while len(remaining):
         top = int(scores.argmax())
         best = int(remaining[top])
-        dets[len(kept), :4], dets[len(kept), 4] = boxes[best], scores[top]
+        dets[len(kept), :4] = boxes[best]
+        dets[len(kept), 4] = scores[top]
         kept.append(best)
         iou = torchvision.ops.box_iou(widened[best, None], widened[remaining])[0]
         if method == _GAUSSIAN_DECAY:
@@ -65,7 +68,8 @@ def softnms(
         else:
             scores = scores * torch.where(iou >= iou_threshold, 1 - iou if method == _LINEAR_DECAY else 0, 1)
         alive = (scores >= min_score) & (remaining != best)
-        remaining, scores = remaining[alive], scores[alive]
+        remaining = remaining[alive]
+        scores = scores[alive]
     return torch.tensor(kept, dtype=torch.long)
 
 

@@ -99,7 +99,8 @@ class Experiment:
 
     def differences(self, other: 'Experiment', ignored: Sequence[str] = ()) -> list[str]:
         """A line of the form ``key: ours -> theirs`` for each key that differs and changes the result."""
-        ours, theirs = self.decisive_keys(ignored), other.decisive_keys(ignored)
+        ours = self.decisive_keys(ignored)
+        theirs = other.decisive_keys(ignored)
         return [
             f'{key}: {ours.get(key, "(not set)")!r} -> {theirs.get(key, "(not set)")!r}'
             for key in ours | theirs
@@ -220,7 +221,8 @@ def _complete_pipeline(config: ConfigDict, dataset: Mapping[str, Any]) -> None:
 
 def _average_in_place_of_ema(config: ConfigDict) -> None:
     """``EMAHook`` acts when MMEngine scores and saves, which it never does here."""
-    hooks, methods = config.custom_hooks, config.methods
+    hooks = config.custom_hooks
+    methods = config.methods
     if config.get('stream') is not None or not (isinstance(hooks, list) and isinstance(methods, list)):
         return
     if averaging := [hook for hook in hooks if isinstance(hook, dict) and hook.get('type') == 'EMAHook']:
@@ -236,7 +238,8 @@ def _validate(config: ConfigDict, path: Path) -> Settings:
         return Settings.model_validate(config.to_dict())
     except ValidationError as error:
         first = error.errors()[0]
-        key, message = '.'.join(map(str, first['loc'])), first['msg'].removeprefix('Value error, ')
+        key = '.'.join(map(str, first['loc']))
+        message = first['msg'].removeprefix('Value error, ')
         found = '' if isinstance(first['input'], dict) else f', and is {first["input"]!r}'
         raise InputError(': '.join(filter(None, (str(path), key, message + found)))) from error
 

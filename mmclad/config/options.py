@@ -188,7 +188,8 @@ def _set(config: ConfigDict, dotted: str, value: Any) -> None:
         is_open = is_open or name in _OPEN_MAPPINGS or (depth == 0 and name in Settings.model_fields)
         child = node[key] if isinstance(key, int) else node.get(key)
         if child is None:
-            node[key], is_open = ConfigDict(), is_open or name not in HAND_READ_KEYS
+            node[key] = ConfigDict()
+            is_open = is_open or name not in HAND_READ_KEYS
         elif isinstance(child, tuple):
             node[key] = list(child)
         node = node[key]

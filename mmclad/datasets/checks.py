@@ -14,7 +14,8 @@ from mmclad.datasets.separation import separate_splits
 from mmclad.errors import InputError, as_input_error, listing, suggestion
 
 # Some frames of any footage are empty, but seldom so many and so large a share of it.
-_MANY_EMPTY, _LARGE_SHARE = 3, 0.25
+_MANY_EMPTY = 3
+_LARGE_SHARE = 0.25
 
 
 def check_images(splits: Iterable[Split]) -> None:

@@ -123,7 +123,8 @@ def spool_footage(paths: Sequence[Path], folder: Path, *, every: float | None, m
         frames[:] = kept
 
     # A video's header may be wrong about its length, so the stride doubles whenever too many frames have come.
-    footage, stride = Footage(paths, every, without=folder), 1
+    footage = Footage(paths, every, without=folder)
+    stride = 1
     for position, still in enumerate(footage):
         if position % stride == 0 and len(frames) == 2 * most:
             keep(range(0, len(frames), 2))
@@ -222,7 +223,8 @@ def _distinct_stems(files: Sequence[Path], videos: Iterable[Path]) -> dict[Path,
     uses = Counter(file.stem.casefold() for file in files)
     numbered = {_FRAME_NUMBER.sub('', stem) for stem in uses if _FRAME_NUMBER.search(stem)}
     uses.update(stem for video in videos if (stem := video.stem.casefold()) in numbered)
-    taken, stems = {stem for stem, times in uses.items() if times == 1} | numbered, {}
+    taken = {stem for stem, times in uses.items() if times == 1} | numbered
+    stems = {}
     for file in files:
         stems[file] = file.stem
         if uses[file.stem.casefold()] > 1:

@@ -141,7 +141,8 @@ class ReplayDataset(Dataset[PackedImage]):
     def __init__(
         self, dataset: Mapping[str, Any], memory: Mapping[str, Any], unlabelled: Mapping[str, Any] | None = None
     ) -> None:
-        self.dataset, self.memory = DATASETS.build(dataset), DATASETS.build(memory)
+        self.dataset = DATASETS.build(dataset)
+        self.memory = DATASETS.build(memory)
         self.unlabelled = DATASETS.build(unlabelled) if unlabelled else ()
         self._sources: list[Any] = [self.dataset, self.memory, *([self.unlabelled] if unlabelled else [])]
         self._separate_pipelines()

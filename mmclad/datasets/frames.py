@@ -13,7 +13,8 @@ from mmclad.errors import printable
 ImageId = int | str
 
 # New labels for the boxes that are not learned.
-LEFT_OUT, IGNORED = -1, -2
+LEFT_OUT = -1
+IGNORED = -2
 # KITTI's name for regions that were not labelled. It survives conversion to other formats.
 DONT_CARE = 'dontcare'
 # The attribute with the name that an image had before a labelling tool put a random prefix on it.
@@ -116,7 +117,8 @@ def relabel(frame: Frame, new_labels: np.ndarray, classes: int) -> Frame:
 
 def relabelled_rows(labels: np.ndarray, crowd: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Which box each row is after relabelling, and the rows' labels and crowd flags. Ignored boxes come last."""
-    kept, ignored = np.flatnonzero(labels >= 0), np.flatnonzero(labels == IGNORED)
+    kept = np.flatnonzero(labels >= 0)
+    ignored = np.flatnonzero(labels == IGNORED)
     return (
         np.concatenate([kept, ignored.repeat(classes)]),
         np.concatenate([labels[kept], np.tile(np.arange(classes), len(ignored))]),

@@ -100,10 +100,13 @@ def cover(
     it is in ``ENOUGH`` images. The frames ``beside`` are in the set already, and take room from all but the picks.
     Where the classes allow it, the ``newest`` frames keep the share that they have among the earliest.
     """
-    counts, held = box_counts(frames, classes), box_counts(beside, classes)
-    boxes, images = held.sum(0), (held > 0).sum(0)
+    counts = box_counts(frames, classes)
+    held = box_counts(beside, classes)
+    boxes = held.sum(0)
+    images = (held > 0).sum(0)
     has_class = counts > 0
-    left, is_chosen = has_class.sum(0), np.zeros(len(frames), bool)
+    left = has_class.sum(0)
+    is_chosen = np.zeros(len(frames), bool)
     room = max(count - len(beside), 0)
     if (images + has_class[:room].sum(0) >= np.minimum(images + left, ENOUGH)).all():
         return list(frames[:room])
@@ -119,8 +122,11 @@ def cover(
         new_classes = has_class[offered][:, boxes == 0].sum(1)
         needed_boxes = np.minimum(counts[offered], (ENOUGH - boxes).clip(0)).sum(1)
         best = offered[np.lexsort((-needed_boxes, places[is_newest[offered]] <= 0, -new_classes))[0]]
-        is_chosen[best], places[is_newest[best]] = True, places[is_newest[best]] - 1
-        boxes, images, left = boxes + counts[best], images + has_class[best], left - has_class[best]
+        is_chosen[best] = True
+        places[is_newest[best]] = places[is_newest[best]] - 1
+        boxes = boxes + counts[best]
+        images = images + has_class[best]
+        left = left - has_class[best]
     fillers = [np.flatnonzero(~is_chosen & (is_newest == age))[: max(free, 0)] for age, free in enumerate(places)]
     is_chosen[np.sort(np.concatenate(fillers))[: max(room - is_chosen.sum(), 0)]] = True
     return frames_where(frames, is_chosen)
@@ -134,9 +140,11 @@ def hold_out_each_class(
     A class's share is ``fraction`` of the images that have it, up to ``ENOUGH``. Each class keeps a training image.
     """
     frames = [*train, *held]
-    has_class, is_held = box_counts(frames, classes) > 0, np.arange(len(frames)) >= len(train)
+    has_class = box_counts(frames, classes) > 0
+    is_held = np.arange(len(frames)) >= len(train)
     for label in has_class.sum(0).argsort(kind='stable'):
-        share, got = min(round(fraction * has_class[:, label].sum()), ENOUGH), has_class[is_held, label].sum()
+        share = min(round(fraction * has_class[:, label].sum()), ENOUGH)
+        got = has_class[is_held, label].sum()
         if 2 * got < share:
             offered = frames_where(frames, has_class[:, label] & ~is_held)
             taken = set(hold_out(offered, (share - got) / len(offered))[1])

@@ -23,13 +23,13 @@ VIDEO_SUFFIXES = frozenset(
 # The EXIF orientations that swap the axes, and whether each then mirrors x and y.
 _QUARTER_TURNS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 # JPEG's markers: those that start a frame, the one that starts the pixels, and JFIF, tables and comments.
-_FRAME_MARKERS, _SCAN_MARKER, _PLAIN_MARKERS = (
-    (0xFFC0, 0xFFC1, 0xFFC2),
-    0xFFDA,
-    frozenset((0xFFE0, 0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE)),
-)
-_SEGMENT, _FRAME = struct.Struct('>HH'), struct.Struct('>4xBHH')
-_BYTES_SAMPLED, _LONGEST_PLAIN_SIDE = 1024, 8192
+_FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)
+_SCAN_MARKER = 0xFFDA
+_PLAIN_MARKERS = frozenset((0xFFE0, 0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE))
+_SEGMENT = struct.Struct('>HH')
+_FRAME = struct.Struct('>4xBHH')
+_BYTES_SAMPLED = 1024
+_LONGEST_PLAIN_SIDE = 8192
 # How a JPEG and a PNG end, by how they start.
 _ENDINGS = {b'\xff\xd8': b'\xff\xd9', b'\x89P': b'IEND\xaeB`\x82'}
 _IMAGES_SAMPLED = 20
@@ -69,7 +69,8 @@ def _plain_jpeg_size(path: Path) -> tuple[int, int] | None:
         start = os.read(descriptor, _BYTES_SAMPLED)
     finally:
         os.close(descriptor)
-    at, size = 2, None
+    at = 2
+    size = None
     while start[:2] == b'\xff\xd8' and at + _FRAME.size <= len(start):
         marker, length = _SEGMENT.unpack_from(start, at)
         if marker not in _PLAIN_MARKERS:

@@ -37,7 +37,9 @@ def tune_pipeline(pipeline: Compose, keeps_pixels: bool) -> None:
         return
     load, resize = steps[:2]
     if vars(load) == vars(LoadImageFromFile()) and resize.scale:
-        load.__class__, resize.__class__, load.resize = _ReducingLoad, _ResizeOfReduced, resize
+        load.__class__ = _ReducingLoad
+        resize.__class__ = _ResizeOfReduced
+        load.resize = resize
 
 
 class _PlanarPack(PackDetInputs):

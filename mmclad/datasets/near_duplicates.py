@@ -20,7 +20,8 @@ from mmclad.datasets.images import open_rgb
 from mmclad.errors import InputError
 from mmclad.files import sha256
 
-_WIDTH, _HEIGHT = 24, 14
+_WIDTH = 24
+_HEIGHT = 14
 FINGERPRINT_LENGTH = 3 * _WIDTH * _HEIGHT + 3
 # In grey levels. Fainter detail is noise, so blank pictures of one colour are alike.
 _FAINTEST_DETAIL = 0.5
@@ -30,9 +31,13 @@ _COLOUR_STEP = 32
 _NEAR = 0.2
 # For holding out, a wider net. Frames of a drive that are 0.1 s apart lie within the first distance, and frames 0.5 s
 # apart mostly within the second, which counts where their names are at most so many numbers apart.
-_TWIN, _NEIGHBOUR, _NUMBERS_APART = 0.4, 0.6, 30
+_TWIN = 0.4
+_NEIGHBOUR = 0.6
+_NUMBERS_APART = 30
 # Where so many pictures are near, a twin is much nearer than most of them, or as near as a copy.
-_CROWD, _MUCH_NEARER, _COPY = 5, 0.15, 0.003
+_CROWD = 5
+_MUCH_NEARER = 0.15
+_COPY = 0.003
 _SKETCH_LENGTH = 128
 _CELLS_AT_ONCE = 2**22
 _NUMBERED = re.compile(r'(.*?)(\d{1,9})')
@@ -137,7 +142,8 @@ class Fingerprints:
             distances = ours._squares[:, None] + others._squares - 2 * ours._vectors @ others._vectors.T
             is_twin = distances < near
             rows, columns = np.nonzero((distances < _NEIGHBOUR) & ~is_twin)
-            first, second = ours.names[rows], others.names[columns]
+            first = ours.names[rows]
+            second = others.names[columns]
             is_numbered = (first[:, 0] == second[:, 0]) & (first[:, 1] >= 0) & (second[:, 1] >= 0)
             is_twin[rows, columns] = is_numbered & (abs(first[:, 1] - second[:, 1]) <= _NUMBERS_APART)
             if view is not View.MOVING:

@@ -53,7 +53,8 @@ def draw(image: Path, marks: Sequence[Mark], out: Path, original: str | None = N
     line = _line_width(picture)
     font = _font(line)
     for mark in marks:
-        (x, y, width, height), colour = mark.box, COLOURS[mark.label % len(COLOURS)]
+        (x, y, width, height) = mark.box
+        colour = COLOURS[mark.label % len(COLOURS)]
         canvas.rectangle((x, y, x + max(width, 0), y + max(height, 0)), outline=colour, width=line)
         corner = x, max(y - 11 - 3 * line, 0)
         canvas.rectangle(canvas.textbbox(corner, mark.text, font), fill=colour)
@@ -178,7 +179,9 @@ def close_up(image: Path, box: Sequence[float], side: int) -> str:
     """An object and its surroundings, outlined, as a base64 JPEG."""
     x, y, width, height = box
     half = max(0.8 * max(width, height), 16)
-    left, top, scale = round(x + width / 2 - half), round(y + height / 2 - half), side / round(2 * half)
+    left = round(x + width / 2 - half)
+    top = round(y + height / 2 - half)
+    scale = side / round(2 * half)
     picture = open_rgb(image).crop((left, top, left + round(2 * half), top + round(2 * half))).resize((side, side))
     corners = [scale * edge for edge in (x - left, y - top, x - left + width, y - top + height)]
     ImageDraw.Draw(picture).rectangle(corners, outline='#ff4136', width=2)

@@ -143,7 +143,9 @@ def _repaired(frames: Sequence[Frame], new_labels: np.ndarray, classes: int, rep
 
     kept = np.flatnonzero(has_area & ~is_copy)
     kept = kept[owners[kept].argsort(kind='stable')]
-    boxes, labels, crowd = boxes.take(kept, axis=0), labels[kept], crowd[kept]
+    boxes = boxes.take(kept, axis=0)
+    labels = labels[kept]
+    crowd = crowd[kept]
     has_areas = any(frame.stated_areas is not None for frame in frames)
     areas = np.concatenate([frame.areas for frame in frames])[rows[kept]] if has_areas else np.empty(0)
     bounds = owners[kept].searchsorted(np.arange(len(frames) + 1)).tolist()
@@ -190,7 +192,9 @@ def _are_copies(owners: np.ndarray, boxes: np.ndarray, labels: np.ndarray, crowd
 
 def _clipped(boxes: np.ndarray, sizes: np.ndarray, repairs: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
     """The boxes within frames of these sizes, and which of them have any area left."""
-    rows, limits = boxes.T.copy(), np.tile(sizes.T, (2, 1))  # numpy is slow along an axis of four
+    # Numpy is slow along an axis of four.
+    rows = boxes.T.copy()
+    limits = np.tile(sizes.T, (2, 1))
     corners = np.vstack([rows[:2], rows[:2] + rows[2:]])
     inside = np.minimum(np.maximum(corners, 0), limits)
     sides = inside[2:] - inside[:2]

@@ -107,7 +107,8 @@ class ReplayBatchSampler(Sampler[list[SampleKey]]):
         dataset = sampler.dataset
         if not hasattr(dataset, 'memory'):
             raise InputError(f'ReplayBatchSampler needs a ReplayDataset, and got a {type(dataset).__name__}.')
-        self.sampler, self.batch_size = sampler, batch_size
+        self.sampler = sampler
+        self.batch_size = batch_size
         self._mix = _BatchMix(len(dataset.dataset), len(dataset.memory), per_batch, batch_size * sampler.world_size)
         if not 0 <= (per_batch or 0) < self._mix.batch_size:
             raise InputError(
@@ -117,7 +118,8 @@ class ReplayBatchSampler(Sampler[list[SampleKey]]):
         self.steps = steps
         self._labelled = self._mix.new + self._mix.replayed
         self._unlabelled = len(dataset.unlabelled) if unlabelled_per_batch else 0
-        self._unlabelled_per_batch, self._unlabelled_from = unlabelled_per_batch, unlabelled_from
+        self._unlabelled_per_batch = unlabelled_per_batch
+        self._unlabelled_from = unlabelled_from
 
     def __len__(self) -> int:
         return self._epoch_length if self.steps is None else self.steps.stop
@@ -142,14 +144,16 @@ class ReplayBatchSampler(Sampler[list[SampleKey]]):
     def _global_batch(self, step: int) -> list[int]:
         if not self._unlabelled or step < self._unlabelled_from:
             return self._labelled_batch(step)
-        count, seed = self._unlabelled_per_batch, self.sampler.seed
+        count = self._unlabelled_per_batch
+        seed = self.sampler.seed
         drawn = _laps(self._unlabelled, (step - self._unlabelled_from) * count, count, seed, 'unlabelled')
         labelled = self._labelled_batch(step) if count < self._mix.batch_size else []
         kept = np.random.default_rng(derive_seed(seed, 'kept', step)).permutation(labelled)[count:].tolist()
         return [*kept, *(self._labelled + position for position in drawn)]
 
     def _labelled_batch(self, step: int) -> list[int]:
-        mix, seed = self._mix, self.sampler.seed
+        mix = self._mix
+        seed = self.sampler.seed
         shuffled = mix.batch_size - mix.reserved
         epoch, step_in_epoch = divmod(step, self._epoch_length)
         order = _shuffle(mix.epoch_size, derive_seed(seed, 'epoch', epoch))

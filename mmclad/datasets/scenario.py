@@ -38,7 +38,8 @@ def select(frames: Sequence[Frame], where: Filter, subject: str) -> list[Frame]:
     present = {}
     for key, values in where.items():
         present[key] = _values(frames, key, subject)
-        wanted, attribute = set(map(normalize_name, values)), normalize_name(key)
+        wanted = set(map(normalize_name, values))
+        attribute = normalize_name(key)
         selected = [frame for frame in selected if normalize_name(frame.attributes.get(attribute)) in wanted]
     if where and not selected:
         existing = '; '.join(f'{key}: {_describe(counts)}' for key, counts in present.items())
@@ -141,7 +142,8 @@ class Scenario:
             )
         self.note_unused_files()
         for task in () if self.spec.hold_out else self.tasks:
-            train, val = self.split(task, 'train'), self.split(task, 'val')
+            train = self.split(task, 'train')
+            val = self.split(task, 'val')
             if train and val and (tracks := set().union(*shared_tracks(val.frames, train.frames))):
                 logger.warning(
                     'Train and val of "%s" share %d track ids (%s). If those are the same objects, val scores are too '
@@ -222,7 +224,8 @@ class Scenario:
             lack = 'has no boxes' if table.frames else 'names no image, and so has no boxes'
             raise InputError(f'{subject}: the file {lack}. Only a test file may be unlabelled.')
 
-        frames, where = table.frames, source.where or {}
+        frames = table.frames
+        where = source.where or {}
         # An unlabelled file may have had its attributes withheld too. All of it is then predicted.
         if is_labelled or all(any(normalize_name(key) in frame.attributes for frame in frames) for key in where):
             frames = select(frames, where, subject)

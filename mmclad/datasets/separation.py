@@ -63,7 +63,8 @@ def separate_splits(scenario: Scenario, is_from_flags: bool = False, trained: Fi
                 *(task.name, len(division.held), len(division.train)),
                 len(train) + len(val) - len(division.held) - len(division.train),
             )
-        train[:], val[:] = division.train, _with_distinct_ids(division.held)
+        train[:] = division.train
+        val[:] = _with_distinct_ids(division.held)
 
 
 def divide_new_footage(scenario: Scenario, checked: Sequence[Frame], trained: Fingerprints) -> list[Frame]:

@@ -32,7 +32,8 @@ def unlabelled_frames(task: TaskSpec, root: Path, spool: Path, limit: int | None
         return []
     most = min(spec.max_frames, limit or spec.max_frames)
     frames = spool_footage(_paths(spec, root, task.where), spool, every=spec.every, most=most)
-    label, ignored = np.zeros(1, np.int64), np.ones(1, bool)
+    label = np.zeros(1, np.int64)
+    ignored = np.ones(1, bool)
     return [frame.plus(np.array([[0.0, 0, *(frame.size or ())]]), label, ignored) for frame in frames]
 
 
@@ -69,7 +70,8 @@ def _tagged(files: Sequence[Path], tags: Path, where: Filter) -> list[Path]:
     content = read_outline(tags)
     records = Records(content.get('images') if isinstance(content, dict) else content, tags, 'images')
     names = [path_parts(portable_path(str(name))) for name in records.column('file_name')]
-    uses, by_ending = Counter(name[-1:] for name in names), defaultdict(list)
+    uses = Counter(name[-1:] for name in names)
+    by_ending = defaultdict(list)
     depths = {1, *map(len, names)}
     for file in files:
         parts = path_parts(file)

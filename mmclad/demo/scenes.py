@@ -16,7 +16,8 @@ Colour = tuple[int, int, int]
 Material = Literal['paint', 'glass', 'tyre', 'skin', 'lamp']
 # A shape, its material, and its left, top, right and bottom as fractions of the object's box.
 Part = tuple[Literal['rectangle', 'ellipse'], Material, float, float, float, float]
-WIDTH, HEIGHT = 160, 96
+WIDTH = 160
+HEIGHT = 96
 _HORIZON = 30
 
 # Where `write_scenes` puts the night scenes.
@@ -161,7 +162,8 @@ def _write_split(root: Path, split: str, shots: Sequence[_Shot], random: np.rand
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for image_id, shot in enumerate(shots, 1):
-        name, domain = f'generated_{split}_{image_id:05}.jpg', shot.domain
+        name = f'generated_{split}_{image_id:05}.jpg'
+        domain = shot.domain
         image, objects = _draw_scene(domain, shot.class_weights, random)
         image.save(folder / split / name, quality=92)
         tags = dict(city='Shanghai', location=domain.location, period=domain.period, weather=domain.weather)
@@ -213,9 +215,12 @@ def _place_objects(labels: np.ndarray, random: np.random.Generator) -> list[tupl
     objects: list[tuple[int, list[int]]] = []
     left = int(random.integers(16))
     while True:
-        label, bottom = int(labels[random.integers(len(labels))]), int(random.integers(_HORIZON + 14, HEIGHT))
-        sprite, scale = list(SPRITES.values())[label], 0.5 + 0.7 * bottom / HEIGHT
-        width, height = round(sprite.width * scale), round(sprite.height * scale)
+        label = int(labels[random.integers(len(labels))])
+        bottom = int(random.integers(_HORIZON + 14, HEIGHT))
+        sprite = list(SPRITES.values())[label]
+        scale = 0.5 + 0.7 * bottom / HEIGHT
+        width = round(sprite.width * scale)
+        height = round(sprite.height * scale)
         if left + width > WIDTH:
             return objects
         objects.append((label, [left, bottom - height, width, height]))
@@ -238,7 +243,8 @@ def write_drive(video: Path, scenes: Path, frames: int) -> None:
 
 def label_picks(picks: Sequence[dict[str, Any]], scenes: Path, labels: Path) -> None:
     """Write a COCO file with the generator's own boxes for these image records of the drive."""
-    content, names = read_json(scenes / NIGHT_LABELS), {pick['frame'] + 1: pick['file_name'] for pick in picks}
+    content = read_json(scenes / NIGHT_LABELS)
+    names = {pick['frame'] + 1: pick['file_name'] for pick in picks}
     images = [dict(image, file_name=names[image['id']]) for image in content['images'] if image['id'] in names]
     boxes = [box for box in content['annotations'] if box['image_id'] in names]
     write_json(labels, dict(content, images=images, annotations=boxes))

@@ -69,7 +69,8 @@ class DataFlags:
         if not self.data:
             raise InputError('Give labelled images with --data.')
         path = self._path(self.data)
-        labels, images = choose(label_sets(path), 'train', path), self._images(self.data)
+        labels = choose(label_sets(path), 'train', path)
+        images = self._images(self.data)
         table, _ = read_labels(labels, images, images)
         check_labels(table, labels.path, self.reviewed)
         is_object = np.array([normalize_name(name) != DONT_CARE for name in table.classes], bool)
@@ -99,7 +100,8 @@ class DataFlags:
         for path in filter(None, (labels, self.images)):
             if not self._path(path).exists():
                 raise InputError(f'{self._path(path)} does not exist.')
-        images, root = self._images(labels).absolute(), portable_path(self.data_root or '/').absolute()
+        images = self._images(labels).absolute()
+        root = portable_path(self.data_root or '/').absolute()
         is_within = self.data_root and images.is_relative_to(root)
         return dict(ann_file=self.as_setting(labels), img_dir=str(images.relative_to(root) if is_within else images))
 
@@ -115,7 +117,8 @@ def pairs(texts: Sequence[str], flag: str, form: str) -> dict[str, str]:
 def scenario_to_test(run: ScenarioSpec, data: DataFlags, split: str | None) -> tuple[ScenarioSpec, str]:
     """All the labels as one task with a run's classes, and its split to score. That matters if they have several."""
     keys = replace(data, data=data.val_data or data.data, val_data=None).scenario(run.classes, run.class_map)
-    name, labels = keys['tasks'][0]['name'], keys['tasks'][0]['train']
+    name = keys['tasks'][0]['name']
+    labels = keys['tasks'][0]['train']
     scenario = ScenarioSpec.model_validate(keys | dict(tasks=[dict(name=name, val=labels, test=labels)], hold_out=None))
     sets = label_sets(portable_path(scenario.data_root) / portable_path(labels['ann_file']))
     if len(sets) > 1 and not split:

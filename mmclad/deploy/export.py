@@ -30,7 +30,8 @@ _REGISTRIES = (mmdet.registry.MODELS, mmdet.registry.TASK_UTILS, mmdet.registry.
 
 def hub_files(detector: HubDetector, experiment: Experiment) -> dict[str, bytes]:
     """The content of each of the folder's files."""
-    network, classes = detector.network, experiment.settings.scenario.classes
+    network = detector.network
+    classes = experiment.settings.scenario.classes
     network.config.id2label = dict(enumerate(classes))
     network.config.label2id = {name: label for label, name in enumerate(classes)}
     network.config.architectures = [type(network).__name__]
@@ -80,14 +81,16 @@ def export(shipment: Shipment) -> list[Path]:
 
 
 def _stock_files(detector: nn.Module, experiment: Experiment) -> dict[str, bytes]:
-    config, checkpoint = _plain_config(experiment), BytesIO()
+    config = _plain_config(experiment)
+    checkpoint = BytesIO()
     meta = dict(dataset_meta=dict(classes=experiment.settings.scenario.classes))
     torch.save(dict(state_dict=cpu_state(detector), meta=meta), checkpoint)
     return {'config.py': config.pretty_text.encode(), 'model.pth': checkpoint.getvalue()}
 
 
 def _plain_config(experiment: Experiment) -> Config:
-    model, loader = without_pretrained(experiment.section('model')), experiment.as_config().test_dataloader
+    model = without_pretrained(experiment.section('model'))
+    loader = experiment.as_config().test_dataloader
     modules = dict(_modules_of([model, loader.dataset.pipeline]))
     if ours := [name for name, module in modules.items() if module.partition('.')[0] == 'mmclad']:
         raise InputError(

@@ -166,7 +166,8 @@ def fine_tuning_experiment(
             set_input_size(config, size)
         return experiment_of(config, folder.config, options)
 
-    model, classes = open_public_model(name), _classes(data)
+    model = open_public_model(name)
+    classes = _classes(data)
     config = read_config(_BASE)
     config.update(ConfigDict(public_model=source, load_from=model.weights, scenario=data.scenario(classes)))
     matched = ClassGraph.load(graph).match(classes, model.classes)
@@ -212,12 +213,14 @@ def _log_classes(classes: list[str], matched: Mapping[str, str]) -> None:
 
 
 def _log_choices(experiment: Experiment, train: list[Frame]) -> None:
-    config, settings = experiment.config, experiment.settings
+    config = experiment.config
+    settings = experiment.settings
     scale = next((step.scale for step in config.test_pipeline if step.get('scale')), None)
     logger.info('Input size: %s', 'x'.join(map(str, scale)) if scale else 'as the images are')
     if frozen := config.model.get('frozen') or (config.model.get('backbone', {}).get('frozen_stages') == 4):
         logger.info('Frozen: the backbone%s', ' and the encoder' if frozen == 'encoder' else '')
-    batch_size, lengths = settings.train_dataloader.batch_size, settings.train_cfg
+    batch_size = settings.train_dataloader.batch_size
+    lengths = settings.train_cfg
     epochs = 1 if settings.limit else lengths.max_epochs and lengths.max_epochs[0]
     per_epoch = -(-len(train) // batch_size)
     steps = epochs * per_epoch if epochs else (lengths.max_iters or [0])[0]

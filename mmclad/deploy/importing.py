@@ -30,11 +30,13 @@ def import_experiment(
     for file in (config_file, checkpoint):
         if not file.is_file():
             raise InputError(f'{file} is not a file.')
-    stock, config = read_config(config_file), read_config(PACKAGED_CONFIGS / '_base_' / 'imported.py')
+    stock = read_config(config_file)
+    config = read_config(PACKAGED_CONFIGS / '_base_' / 'imported.py')
     with as_input_error(f'{config_file} is not a whole MMDetection config'):
         test_set = _innermost((stock.get('test_dataloader') or stock['val_dataloader']).dataset)
         train_set = stock.train_dataloader.dataset if stock.get('train_dataloader') else None
-        config.model, config.test_pipeline = _model(stock), test_set.pipeline
+        config.model = _model(stock)
+        config.test_pipeline = test_set.pipeline
         config.train_pipeline = _train_pipeline(train_set, test_set.pipeline)
         _take_training(stock, config)
     config.update({key: stock[key] for key in ('custom_imports', 'default_scope') if key in stock})
@@ -77,7 +79,8 @@ def _take_training(stock: ConfigDict, config: ConfigDict) -> None:
 
 def _classes(dataset: ConfigDict, checkpoint: Path, data: DataFlags, class_order: str | None) -> list[str]:
     """In the order of the model's outputs."""
-    configured, saved = as_list((dataset.get('metainfo') or {}).get('classes') or []), read_weights(checkpoint).classes
+    configured = as_list((dataset.get('metainfo') or {}).get('classes') or [])
+    saved = read_weights(checkpoint).classes
     if not configured and not saved:
         raise InputError("Neither the config nor the checkpoint names the classes. Set the dataset's metainfo.classes.")
     if not configured:

@@ -36,7 +36,8 @@ from mmclad.runs.folder import RunFolder
 from mmclad.speedups.switches import tune_process
 
 # A chunk is long enough to be worth starting the loader's workers for.
-_CHUNK_STILLS, _CHUNK_BYTES = 512, 512 * 2**20
+_CHUNK_STILLS = 512
+_CHUNK_BYTES = 512 * 2**20
 PREDICTIONS = 'predictions.json'
 _LEAST_FALLBACK = 0.5
 
@@ -45,8 +46,10 @@ class Predictor:
     """A finished run's detector, ready for any images. Predicting changes nothing in the caller's process."""
 
     def __init__(self, folder: RunFolder) -> None:
-        experiment, ranks = detection_experiment(folder), Ranks('none')
-        self.classes, self.tuning = experiment.settings.scenario.classes, experiment.settings.tuning
+        experiment = detection_experiment(folder)
+        ranks = Ranks('none')
+        self.classes = experiment.settings.scenario.classes
+        self.tuning = experiment.settings.tuning
         with mmdetection_process(experiment.config, ranks.device):
             detector = ModelBuilder.of(experiment).trained(folder.model)
             self._detector = to_device(detector, ranks, experiment.uses_amp, self.tuning)
@@ -85,7 +88,8 @@ class Predictor:
         """
         with Scratch() as folder:
             chunk: list[Still] = []
-            images, written = [], 0
+            images = []
+            written = 0
             for still in stills:
                 image = still.source
                 if still.pixels is not None:
@@ -96,7 +100,9 @@ class Predictor:
                 is_full = len(chunk) >= _CHUNK_STILLS or written >= _CHUNK_BYTES
                 if is_full and len(chunk) % self._inference.loader.batch_size == 0:
                     yield chunk, images
-                    chunk, images, written = [], [], 0
+                    chunk = []
+                    images = []
+                    written = 0
             if chunk:
                 yield chunk, images
 
@@ -119,7 +125,9 @@ def write_predictions(
 
     Pictures show those that also reach their class's ``drawn_from``. None draws none. No box stays in memory.
     """
-    classes, number, box_ids = predictor.classes, 0, count(1)
+    classes = predictor.classes
+    number = 0
+    box_ids = count(1)
     with (
         output.writing() as out,
         atomic_writer(out / PREDICTIONS) as file,

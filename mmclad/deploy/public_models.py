@@ -85,7 +85,8 @@ def _from_transformers(source: str) -> PublicModel:
     weights = pinned(source, file)  # so that all files are of one commit, and the run says which
     with as_input_error(f'The config.json of {source}'):
         try:
-            architecture, classes = plain_architecture(config), class_names(config)
+            architecture = plain_architecture(config)
+            classes = class_names(config)
         except InputError as error:
             raise InputError(f'Cannot train {source}. {error}') from error
         if not all(kind.endswith('ForObjectDetection') for kind in config.get('architectures') or ()):
@@ -145,7 +146,8 @@ def _from_zoo(name: str) -> PublicModel:
     with as_input_error(f'Cannot train {_ZOO}{name}'):
         import mmdet.datasets  # noqa: F401
 
-        model, dataset = stock.model, stock.test_dataloader.dataset
+        model = stock.model
+        dataset = stock.test_dataloader.dataset
         classes = (dataset.get('metainfo') or DATASETS.get(dataset.type).METAINFO)['classes']
         resize: Any = next((step for step in dataset.pipeline if step.type == 'Resize' and step.get('scale')), {})
         keeps_ratio = resize.get('keep_ratio', not resize)

@@ -16,7 +16,10 @@ from mmclad.gate.clearance import clear
 from mmclad.gate.verdict import Verdict, verdict_notes
 from mmclad.runs.folder import RunFolder
 
-THRESHOLDS, EXPORT, ONNX_GRAPH, ONNX_DESCRIPTION = 'thresholds.json', 'export.json', 'model.onnx', 'model.json'
+THRESHOLDS = 'thresholds.json'
+EXPORT = 'export.json'
+ONNX_GRAPH = 'model.onnx'
+ONNX_DESCRIPTION = 'model.json'
 
 
 class Shipment:

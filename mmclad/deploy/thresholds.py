@@ -36,7 +36,8 @@ from mmclad.runs.results import evaluation_spec, read_predicted
 
 logger = logging.getLogger(__name__)
 
-_WORKING_F1, _CLEAR_GAIN = 0.5, 0.1
+_WORKING_F1 = 0.5
+_CLEAR_GAIN = 0.1
 
 Thresholds = dict[str, float | None]
 Predict = Callable[[Sequence[Path]], list[ImageDetections]]
@@ -59,10 +60,12 @@ def choose_thresholds(
     """The thresholds, and what the user must know of them. ``on_check_sets`` saves the pass over those domains."""
     held_out, notes = _held_out(folder, on_check_sets or {})
     results = folder.read_results()
-    classes, spec = results['classes'], evaluation_spec(results)
+    classes = results['classes']
+    spec = evaluation_spec(results)
     matches = match(held_out.frames, held_out.found, iou_thresholds(spec.metric, classes, spec)[:1])
     thresholds: Thresholds = dict.fromkeys(classes)
-    scarce, unreached = [], []
+    scarce = []
+    unreached = []
     for name, found in zip(classes, matches, strict=True):
         if (boxes := int(found.objects.sum())) < ENOUGH:
             thresholds[name] = _if_clearly_needed(found, rule) if boxes >= FEWEST_BOXES else None
@@ -90,8 +93,10 @@ def _if_clearly_needed(found: ClassMatches, rule: ThresholdRule) -> float | None
 
 def _held_out(folder: RunFolder, on_check_sets: Mapping[str, Predicted]) -> tuple[Predicted, list[str]]:
     """What the final model finds on the val images of all domains, or on the test images if it has no others."""
-    settings, results = detection_experiment(folder).settings, folder.read_results()
-    names, last_row = results['columns'], len(results['rows']) - 1
+    settings = detection_experiment(folder).settings
+    results = folder.read_results()
+    names = results['columns']
+    last_row = len(results['rows']) - 1
     provenances = [read_provenance(folder, column) for column in range(len(names))]
 
     @cache

@@ -39,7 +39,8 @@ def update_experiment(
         raise InputError('--every thins the videos of --unlabelled, which is not given.')
     earlier = detection_experiment(parent)
     outside(parent, options['work_dir'], '--work-dir')
-    config, scenario = copy.deepcopy(earlier.config), earlier.settings.scenario
+    config = copy.deepcopy(earlier.config)
+    scenario = earlier.settings.scenario
     for key in ('joint', 'limit', 'first_task_from', 'imported', 'gate'):
         config.pop(key, None)
     config.parent = str(parent.path.absolute())

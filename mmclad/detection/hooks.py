@@ -88,7 +88,8 @@ class MethodsHook(TrainerHook[DetectionTrainer]):
         self.trainer.ranks.on_main(self._tidy_if_safe)
 
     def after_last_task(self) -> None:
-        trainer, held_out = self.trainer, self._task_maker('finishing').held_out()
+        trainer = self.trainer
+        held_out = self._task_maker('finishing').held_out()
         rows = {name: row for method in self._seeded('rows') for name, row in method.extra_rows(held_out).items()}
         trainer.results['extra_rows'] = rows
         bequests = [stored_state(method, method.bequest()) for method in self._seeded('bequest')]
@@ -117,7 +118,8 @@ class MethodsHook(TrainerHook[DetectionTrainer]):
             restore_state(method, stored, lambda state, method=method: method.inherit(state, parent.path))  # type: ignore[misc]
 
     def _with_tasks(self, call: str, status: str) -> Iterator[tuple[Method, Task]]:
-        trainer, maker = self.trainer, self._task_maker(f'{self.trainer.title}: {status}')
+        trainer = self.trainer
+        maker = self._task_maker(f'{self.trainer.title}: {status}')
         for method, seed in seeded(trainer.methods, trainer.settings.seed, call, trainer.task):
             yield method, maker.task(trainer.stage, trainer.plan, np.random.default_rng(seed))
 
@@ -126,7 +128,8 @@ class MethodsHook(TrainerHook[DetectionTrainer]):
         return (method for method, _ in seeded(trainer.methods, trainer.settings.seed, *place, trainer.task))
 
     def _task_maker(self, status: str) -> TaskMaker:
-        trainer, on_images = self.trainer, self.trainer.on_images(status, is_counted=False)
+        trainer = self.trainer
+        on_images = self.trainer.on_images(status, is_counted=False)
         return TaskMaker(trainer.model, trainer.scorer, trainer.train_pipeline, trainer.settings.seed, on_images)
 
 
@@ -135,7 +138,8 @@ class DomainScoresHook(TrainerHook[DetectionTrainer]):
     """Scores every domain, and stores the model and the predictions behind each row."""
 
     def score_task(self) -> None:
-        trainer, scorer = self.trainer, self.trainer.scorer
+        trainer = self.trainer
+        scorer = self.trainer.scorer
         flat = scorer.score(trainer.model, trainer.on_images(f'{trainer.title}: scoring'))
         trainer.scores.append(scorer.metric.scores)
         row = [score and round(score, 2) for score in (cell[scorer.spec.metric] for cell in scorer.metric.scores)]
@@ -144,14 +148,19 @@ class DomainScoresHook(TrainerHook[DetectionTrainer]):
         trainer.ranks.on_main(self._write_row)
 
     def after_last_task(self) -> None:
-        trainer, plan = self.trainer, self.trainer.plan
+        trainer = self.trainer
+        plan = self.trainer.plan
         trainer.results |= trainer.scorer.results(trainer.settings.scenario, plan.rows, plan.known, trainer.scores)
 
     def _write_row(self) -> None:
-        trainer, folder, row = self.trainer, self.trainer.folder, self.trainer.task
-        plan, classes = trainer.plan, trainer.settings.scenario.classes
+        trainer = self.trainer
+        folder = self.trainer.folder
+        row = self.trainer.task
+        plan = trainer.plan
+        classes = trainer.settings.scenario.classes
         trainer.scorer.save_predictions(folder, row)
-        known_classes, learned = classes[: plan.class_counts[row]], plan.learned[: plan.known + row]
+        known_classes = classes[: plan.class_counts[row]]
+        learned = plan.learned[: plan.known + row]
         write_model(folder.task_model(row), trainer.model, known_classes, learned)
 
 
@@ -164,7 +173,8 @@ class ContinuousEvaluationHook(TrainerHook[DetectionTrainer]):
         self._spec = spec = trainer.settings.continuous_evaluation
         if spec is None:
             return
-        classes, whole = len(trainer.settings.scenario.classes), trainer.scorer
+        classes = len(trainer.settings.scenario.classes)
+        whole = trainer.scorer
         splits = [replace(split, frames=covering_sample(split.frames, spec.images, classes)) for split in whole.splits]
         self._scorer = Scorer(whole.inference, splits, whole.spec)
         # A point is stored before the checkpoint of its step, and those after that checkpoint are taken again.
@@ -188,7 +198,8 @@ class ContinuousEvaluationHook(TrainerHook[DetectionTrainer]):
             trainer.results['summary'] |= stability_summary(self._points, trainer.record.steps, trainer.plan.known)
 
     def _add_point(self, step: int, is_end: bool) -> None:
-        trainer, scorer = self.trainer, self._scorer
+        trainer = self.trainer
+        scorer = self._scorer
         with _keeping_modes(trainer.model):
             scorer.score(trainer.model, trainer.on_images(f'{trainer.title}: scoring', is_counted=False))
         scores = [cell[scorer.spec.metric] for cell in scorer.metric.scores]
@@ -234,14 +245,16 @@ class ChallengeHook(TrainerHook[DetectionTrainer]):
     """Says whether the run kept the rules, and predicts each test file that has no labels."""
 
     def after_last_task(self) -> None:
-        trainer, plan = self.trainer, self.trainer.plan
+        trainer = self.trainer
+        plan = self.trainer.plan
         pretraining = pretraining_of(plan.weight_sources(trainer.builder), trainer.settings.pretraining)
         trainer.results['rules'] = challenge_rules(trainer.methods, pretraining, plan.broken_rules)
         self._predict_unlabelled()
 
     def _predict_unlabelled(self) -> None:
         """One file of predictions for each annotation file, as a challenge server takes them."""
-        trainer, unlabelled = self.trainer, self.trainer.plan.only_predicted
+        trainer = self.trainer
+        unlabelled = self.trainer.plan.only_predicted
         for number, ann_file in enumerate(dict.fromkeys(split.ann_file for split in unlabelled)):
             splits = [split for split in unlabelled if split.ann_file == ann_file]
             frames = distinct_frames(frame for split in splits for frame in split.frames)

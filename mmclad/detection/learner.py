@@ -104,7 +104,8 @@ class TaskLoop(StepLoop):
     ) -> None:
         super().__init__(runner, dataloader, first_step, stage.steps, stage.epoch_length)
         self.stage = stage
-        self._accumulation, self._ranks = accumulation, ranks
+        self._accumulation = accumulation
+        self._ranks = ranks
         self._losses: LossReader[tuple[int, list[PackedImage]]] = LossReader(reads_late)
 
     def run(self) -> nn.Module:
@@ -114,7 +115,8 @@ class TaskLoop(StepLoop):
     def run_step(self) -> None:
         with self._ranks.sharing_errors():
             batch = next(self._batches)
-        runner, data_batch = self.runner, pseudo_collate(batch)
+        runner = self.runner
+        data_batch = pseudo_collate(batch)
         runner.call_hook('before_train_iter', batch_idx=self.iter, data_batch=data_batch)
         reseed(derive_seed(runner.seed, 'step', self.stage.index, self.iter, self._ranks.rank))
         losses: dict[str, Tensor] = {}
@@ -135,7 +137,8 @@ class TaskLoop(StepLoop):
         """Workers have copies of the pipeline, so they start at the first step, and again if a hook swaps it."""
         loader = self.dataloader
         while True:
-            pipeline, loader.batch_sampler.steps = loader.dataset.pipeline, range(self.iter, self.max_iters)
+            pipeline = loader.dataset.pipeline
+            loader.batch_sampler.steps = range(self.iter, self.max_iters)
             with iterate(loader) as batches:
                 while loader.dataset.pipeline is pipeline:
                     yield next(batches)

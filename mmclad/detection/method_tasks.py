@@ -65,7 +65,8 @@ class TaskMaker:
     def task(self, stage: Stage, plan: DetectionPlan, random: np.random.Generator) -> Task:
         """The task of a stage, with the generator of the method that it is for."""
         old_classes = plan.class_counts[stage.index - 1] if stage.index else 0
-        data, seed = stage.data, derive_seed(self.seed, 'methods', stage.index)
+        data = stage.data
+        seed = derive_seed(self.seed, 'methods', stage.index)
         domain = self._domain(stage.name, data.frames or spread(data.unlabelled, _DESCRIBED))
         domain['frames'] = data.frames
         return Task(
@@ -97,7 +98,8 @@ class TaskMaker:
         )
 
     def _score(self, frames: Sequence[Frame]) -> float | None:
-        inference, spec = self.scorer.inference, self.scorer.spec
+        inference = self.scorer.inference
+        spec = self.scorer.spec
         found = Detections.join(inference.detect(self.detector, frames, self.on_images))
         return score(frames, found, inference.classes, spec)[spec.metric]
 

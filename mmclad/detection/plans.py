@@ -84,7 +84,8 @@ class DetectionPlan(Plan):
     _knows_all_training = True  # and otherwise the model was trained elsewhere, on more than its task has
 
     def __init__(self, settings: Settings, resumed: Checkpoint | None) -> None:
-        self._settings, self._folder = settings, RunFolder(settings.work_dir)
+        self._settings = settings
+        self._folder = RunFolder(settings.work_dir)
         self.schedule = Schedule(settings.train_cfg, settings.train_dataloader.batch_size, bool(settings.limit))
         # A run goes on with the splits that it began with.
         self._separates = resumed is None or keeps_fingerprints(self._folder)
@@ -302,5 +303,6 @@ class JointPlan(DetectionPlan):
     def _stages(self, splits: Sequence[Split], first_task: int) -> list[Stage]:
         tasks = super()._stages(splits, first_task)
         data = TrainingData(distinct_frames(frame for split in splits for frame in split.frames))
-        epoch_length, steps = sum(task.epoch_length for task in tasks), sum(task.steps for task in tasks)
+        epoch_length = sum(task.epoch_length for task in tasks)
+        steps = sum(task.steps for task in tasks)
         return [Stage(0, JOINT, data, epoch_length, steps)] if tasks else []

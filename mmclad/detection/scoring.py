@@ -71,7 +71,8 @@ class Inference:
     ) -> None:
         """Call ``use`` with the indices and the data of each of this rank's batches."""
         # Ranks share out whole batches, so each image is padded as it would be in a single process.
-        size, world_size = self.loader.batch_size, self.ranks.world_size
+        size = self.loader.batch_size
+        world_size = self.ranks.world_size
         indices = range(len(frames))
         share = [indices[start : start + size] for start in indices[::size]][self.ranks.rank :: world_size]
         detector.eval()
@@ -118,7 +119,9 @@ class Scorer:
     """Feeds one pass over the images of all splits to the metric, which keeps the predictions until the next."""
 
     def __init__(self, inference: Inference, splits: Sequence[Split], spec: EvaluationSpec) -> None:
-        self.inference, self.splits, self.spec = inference, splits, spec
+        self.inference = inference
+        self.splits = splits
+        self.spec = spec
         self.frames = distinct_frames(frame for split in splits for frame in split.frames)
         self.metric: DomainMAP = METRICS.build(
             dict(type='mmclad.DomainMAP', splits=splits, classes=inference.classes, spec=spec)

@@ -39,7 +39,9 @@ class DomainMAP(BaseMetric):
         self, splits: Sequence[Split], classes: Sequence[str], spec: EvaluationSpec, prefix: str | None = None
     ) -> None:
         super().__init__(prefix=prefix)
-        self.splits, self.classes, self.spec = splits, classes, spec
+        self.splits = splits
+        self.classes = classes
+        self.spec = spec
         self.scores: list[dict[str, Any]] = []  # for each split, after the latest pass
         self._by_image: dict[str, ImageDetections] = {}
 
@@ -114,7 +116,8 @@ class ContinualMAP(DomainMAP):
         earlier: str | Mapping[str, float] | None = None,
         learned: list[str] | None = None,
     ) -> None:
-        tasks, spec = Scenario(ScenarioSpec.model_validate(scenario)), EvaluationSpec.model_validate(evaluation or {})
+        tasks = Scenario(ScenarioSpec.model_validate(scenario))
+        spec = EvaluationSpec.model_validate(evaluation or {})
         super().__init__(tasks.splits(spec.split), tasks.classes, spec, prefix)
         stored = read_stored_scores(earlier, spec, self.prefix) if isinstance(earlier, str) else earlier or {}
         domains = [split.task for split in self.splits]
@@ -160,7 +163,8 @@ class DistilledDetector(DetectionLearner):
         super().__init__(MMDET_MODELS.build(detector), [distiller])
         distiller.check_parts(self.detector)
         del self._modules['data_preprocessor']  # the detector has it, and its buffers would be saved twice
-        self._distiller, self._teacher_source = distiller, teacher
+        self._distiller = distiller
+        self._teacher_source = teacher
         self.register_state_dict_post_hook(_without_inner_prefix)
         self.register_load_state_dict_pre_hook(_with_inner_prefix)
 

@@ -67,7 +67,8 @@ class FirstTask:
     @classmethod
     def of(cls, experiment: Experiment, methods: Sequence[Method]) -> 'FirstTask | None':
         """That of an experiment whose methods have not shaped its model yet. None if it cannot share one."""
-        settings, model = experiment.settings, experiment.section('model')
+        settings = experiment.settings
+        model = experiment.section('model')
         is_special = settings.joint or settings.parent or settings.imported or settings.first_task_from
         task = settings.scenario.ordered_tasks[0]
         if is_special or task.unlabelled or not all(method.idle_in_first_task for method in methods):
@@ -87,7 +88,8 @@ def borrow_first_task(experiment: Experiment, methods: Sequence[Method], record:
     folder = RunFolder(experiment.settings.first_task_from or '')
     if not folder.task_model(0).is_file():
         raise InputError(f'first_task_from: {folder.path} is no run that has finished its first task.')
-    other, earlier = folder.read_experiment(), folder.read_record()
+    other = folder.read_experiment()
+    earlier = folder.read_record()
     import_components(other.config)
 
     both = [*methods, *build_methods(other.section('methods'), Method, 'detection')]
@@ -135,7 +137,8 @@ class DetectionTrainer(Trainer[DetectionPlan]):
         self._plan_kind.check_methods(self.methods)
 
     def make_plan(self, resumed: Checkpoint | None) -> DetectionPlan:
-        batch_size, ranks = self.settings.train_dataloader.batch_size, self.ranks.world_size
+        batch_size = self.settings.train_dataloader.batch_size
+        ranks = self.ranks.world_size
         passes = self.experiment.config.optim_wrapper.accumulative_counts
         if batch_size % (ranks * passes):
             raise InputError(
@@ -249,7 +252,8 @@ class DetectionTrainer(Trainer[DetectionPlan]):
         gc.collect()  # a Runner is full of cycles, and its DDP wrapper must be gone before the next one is made
 
     def _loader(self, pinned: bool) -> DataLoader:
-        stage, spec = self.stage, self.settings.train_dataloader
+        stage = self.stage
+        spec = self.settings.train_dataloader
         part = dict(type='mmclad.FrameDataset', classes=self.settings.scenario.classes, pipeline=self.train_pipeline())
         data = stage.data
         sources = dict(dataset=data.frames, memory=data.replayed, unlabelled=data.unlabelled)

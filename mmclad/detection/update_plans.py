@@ -81,7 +81,8 @@ class ImportPlan(DeployedPlan):
         if scenario.is_divided(scenario.tasks[0]):
             logger.info('The check set is split off --data. The run records that the model may have trained on it.')
             return
-        (train,), (val,) = scenario.splits('train'), scenario.splits('val')
+        (train,) = scenario.splits('train')
+        (val,) = scenario.splits('val')
         check_images([train, val])
         unseen = without_near_duplicates(val.frames, train.frames)
         if not unseen:

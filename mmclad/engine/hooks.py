@@ -148,7 +148,8 @@ class RunCheckpointHook(TrainerHook[Trainer]):
                 step, training = trainer.training_state()
                 progress = trainer.task, step, trainer.scores, trainer.clock.seconds, trainer.clock.times
                 trainer.checkpoints.save(Checkpoint(*progress, cpu_state(trainer.model), training, methods))
-        trainer.is_saved, self._saved_at = True, time.monotonic()
+        trainer.is_saved = True
+        self._saved_at = time.monotonic()
         trainer.call_hook('after_checkpoint')
 
 
@@ -178,7 +179,9 @@ class ResultsHook(TrainerHook[Trainer]):
     """Adds the facts of the run to its results, and writes them with the final model."""
 
     def after_last_task(self) -> None:
-        trainer, settings, record = self.trainer, self.trainer.settings, self.trainer.record
+        trainer = self.trainer
+        settings = self.trainer.settings
+        record = self.trainer.record
         trainer.results['run'] = dict(
             id=record.id,
             seed=settings.seed,
@@ -239,7 +242,8 @@ class ScalarLogHook(TrainerHook[Trainer]):
             self._relay.add_scalars(scores, step)
 
     def _open(self) -> Visualizer:
-        trainer, folder = self.trainer, self.trainer.folder
+        trainer = self.trainer
+        folder = self.trainer.folder
         config = trainer.experiment.section('visualizer')
         for backend in config.vis_backends:
             if backend.get('type') == 'WandbVisBackend':
@@ -318,7 +322,8 @@ class _Relay(BaseVisBackend):
 
     def __init__(self, visualizer: Visualizer, trainer: Trainer) -> None:
         super().__init__(save_dir='')
-        self._visualizer, self._trainer = visualizer, trainer
+        self._visualizer = visualizer
+        self._trainer = trainer
 
     @property
     def experiment(self) -> Visualizer:

@@ -87,12 +87,15 @@ class StepLoop(BaseLoop):
     def __init__(self, runner: Runner, dataloader: Any, first_step: int, steps: int, epoch_length: int) -> None:
         super().__init__(runner, dataloader)
         self.epoch_length = epoch_length
-        self.max_iters, self.max_epochs = steps, math.ceil(steps / epoch_length)
-        self.iter, self.epoch = first_step, first_step // epoch_length
+        self.max_iters = steps
+        self.max_epochs = math.ceil(steps / epoch_length)
+        self.iter = first_step
+        self.epoch = first_step // epoch_length
 
     def run(self) -> nn.Module:
         """Train to the last step."""
-        runner, first_step = self.runner, self.iter
+        runner = self.runner
+        first_step = self.iter
         runner.optim_wrapper.initialize_count_status(runner.model, 0, -1)  # it counts passes, which is not `iter`
         runner.call_hook('before_train')
         runner.model.train()
@@ -247,7 +250,9 @@ class ManagedRunner(Runner):
 
 def _schedulers(configs: Any, loop: StepLoop) -> list[dict[str, Any]]:
     """A scheduler without an `end` runs to the last step, so one that begins after that is left out."""
-    steps, epochs, epoch_length = loop.max_iters, loop.max_epochs, loop.epoch_length
+    steps = loop.max_iters
+    epochs = loop.max_epochs
+    epoch_length = loop.epoch_length
     return [
         dict(config, epoch_length=epoch_length)
         for config in as_list(configs)

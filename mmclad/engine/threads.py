@@ -17,7 +17,8 @@ from mmclad.engine.cores import allowed_cores, usable_cores
 
 THREAD_VARIABLES = ('OMP_NUM_THREADS', 'MKL_NUM_THREADS')
 _WAIT_VARIABLES = ('OMP_WAIT_POLICY', 'GOMP_SPINCOUNT')
-_LOOK_SECONDS, _GIVE_WAY_SECONDS = 0.1, 4.0
+_LOOK_SECONDS = 0.1
+_GIVE_WAY_SECONDS = 4.0
 # The machine is busy if a thread is ready to run, and has no core, for this share of a look.
 _BUSY_SHARE = 0.2
 

@@ -104,7 +104,9 @@ class Trainer(ABC, Generic[TrackPlan]):
 
     def __init__(self, experiment: Experiment, ranks: Ranks) -> None:
         """``experiment`` has the model as it will be built and saved."""
-        self.experiment, self.settings, self.ranks = experiment, experiment.settings, ranks
+        self.experiment = experiment
+        self.settings = experiment.settings
+        self.ranks = ranks
         self.builder = ModelBuilder.of(experiment)
         self.folder = RunFolder(self.settings.work_dir)
         self.checkpoints = CheckpointStore(self.folder.checkpoints, self.settings.checkpoint.keep)
@@ -131,25 +133,31 @@ class Trainer(ABC, Generic[TrackPlan]):
         with self.ranks.sharing_errors():
             self.plan = self.make_plan(resumed)
             if resumed:
-                self.record, self.start = resumed_record(self.folder, self.plan, resumed), resumed
+                self.record = resumed_record(self.folder, self.plan, resumed)
+                self.start = resumed
             else:
                 self.record = self.plan.new_record(self.ranks.world_size)
                 self.start = self.first_checkpoint()
         with self.ranks.sharing_errors():
             self.restore(self.start)
         check_loadable(self.methods, self.method_states())
-        self.start.state_dict, self.start.methods = {}, []  # the model and the methods have their copies now
-        self.task, self.scores = self.start.task, self.start.scores
+        # The model and the methods have their copies now.
+        self.start.state_dict = {}
+        self.start.methods = []
+        self.task = self.start.task
+        self.scores = self.start.scores
         self.clock = Clock(self.start.seconds, self.start.times)
 
     def run_steps(self, learner: nn.Module, loader: Any, loop: dict[str, Any], hooks: Sequence[Hook] = ()) -> None:
         """Let a new Runner train to the end of a loop, with our hooks and these."""
         with self.ranks.sharing_errors():
             check_layers_are_saved(self.methods)
-        config, amp = self.experiment.config, self.experiment.uses_amp
+        config = self.experiment.config
+        amp = self.experiment.uses_amp
         self.runner = ManagedRunner(config, learner, loader, loop, self.ranks, amp, self.settings.tuning)
         self.runner.train_from(self.start.training, [*self.hooks, *hooks])
-        self.runner, self.start.training = None, {}
+        self.runner = None
+        self.start.training = {}
 
     def end_task(self) -> None:
         """Finish, score and save the task whose last step has been made."""

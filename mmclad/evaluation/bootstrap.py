@@ -44,11 +44,13 @@ class Difference:
         Resampling so few seeds would give far too narrow an interval. So each draw of the images is moved by a draw of
         the mean gap's error from Student's t.
         """
-        (seeds, count), drawn = other.shape, other.mean(axis=0)
+        (seeds, count) = other.shape
+        drawn = other.mean(axis=0)
         if seeds > 1:
             error = np.std(other[:, 0] - baseline[:, 0], ddof=1) / np.sqrt(seeds)
             # Evenly spaced quantiles, since a thousand plain draws hit the tails of so wide a distribution poorly.
-            generator, steps = np.random.default_rng(0), np.arange(0.5, count - 1) / (count - 1)
+            generator = np.random.default_rng(0)
+            steps = np.arange(0.5, count - 1) / (count - 1)
             drawn[1:] += error * generator.permutation(np.quantile(generator.standard_t(seeds - 1, 200_000), steps))
         return cls.between(baseline.mean(axis=0), drawn)
 
@@ -80,7 +82,8 @@ def resampled_precision(
 def resampled_accuracy(truth: CropLabels, rows: Sequence[Sequence[int]], classes: int, resamples: int) -> np.ndarray:
     """The accuracy by draw, matrix row and class. The crops of one frame are drawn together."""
     files, frames = np.unique(truth.files, return_inverse=True)
-    labels, chunks = np.array(truth.labels), _chunks(draws('crops', len(files), resamples), len(frames))
+    labels = np.array(truth.labels)
+    chunks = _chunks(draws('crops', len(files), resamples), len(frames))
     rights = [np.array(predicted) == labels for predicted in rows]
     by_chunk = [[class_accuracy(labels, right, classes, chunk[:, frames]) for right in rights] for chunk in chunks]
     return np.concatenate([np.stack(chunk, axis=1) for chunk in by_chunk])

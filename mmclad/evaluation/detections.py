@@ -122,9 +122,11 @@ def pool_distinct(parts: Sequence[Predicted], labels: Sequence[Sequence[int]]) -
     """Each image once, with the boxes and detections of the ``labels`` of every part that has it."""
     frames = distinct_frames(frame for part in parts for frame in part.frames)
     places = {frame.path: place for place, frame in enumerate(frames)}
-    is_taken, moved = np.zeros((len(frames), 1 + max(max(part, default=0) for part in labels)), bool), []
+    is_taken = np.zeros((len(frames), 1 + max(max(part, default=0) for part in labels)), bool)
+    moved = []
     for part, labelled in zip(parts, labels, strict=True):
-        found, images = part.of_labels(labelled).found, np.array([places[frame.path] for frame in part.frames])
+        found = part.of_labels(labelled).found
+        images = np.array([places[frame.path] for frame in part.frames])
         is_first = np.zeros(len(images), bool)
         is_first[np.unique(images, return_index=True)[1]] = True
         is_new = is_first[found.images] & ~is_taken[images[found.images], found.labels]

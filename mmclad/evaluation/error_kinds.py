@@ -20,10 +20,12 @@ MISSED, WRONG_CLASS, LOOSE_BOX, BOTH, DUPLICATE, BACKGROUND = ERROR_KINDS = (
     'background',
 )
 # A detection is on an object from the first IoU, and near it from the second.
-FOREGROUND_IOU, BACKGROUND_IOU = 0.5, 0.1
+FOREGROUND_IOU = 0.5
+BACKGROUND_IOU = 0.1
 
 # The gap between the two scores keeps out objects that only hover around a threshold.
-FOUND_SCORE, LOST_SCORE = 0.5, 0.2
+FOUND_SCORE = 0.5
+LOST_SCORE = 0.2
 
 
 def lost_precision(matcher: Matcher, classes: int, interpolation: Interpolation) -> dict[str, float]:
@@ -36,8 +38,10 @@ def lost_precision(matcher: Matcher, classes: int, interpolation: Interpolation)
     fixable = np.flatnonzero(errors[LOOSE_BOX] | errors[WRONG_CLASS])
     fixable = fixable[~is_found[0, targets[fixable]]]
     winnable, first = np.unique(targets[fixable], return_index=True)
-    is_winner, is_missed = np.zeros(len(targets), bool), is_counted & ~is_found[0]
-    is_winner[fixable[first]], is_missed[winnable] = True, False
+    is_winner = np.zeros(len(targets), bool)
+    is_missed = is_counted & ~is_found[0]
+    is_winner[fixable[first]] = True
+    is_missed[winnable] = False
 
     def precision(labels: np.ndarray, hit: np.ndarray, miss: np.ndarray, is_counted: np.ndarray) -> np.ndarray:
         return class_precision(matcher.by_class(labels, hit, miss, is_counted), interpolation)[0]
@@ -47,7 +51,8 @@ def lost_precision(matcher: Matcher, classes: int, interpolation: Interpolation)
     # A class whose objects were all missed has none left to score. All of its AP was lost to that.
     fixed = {MISSED: np.nan_to_num(precision(labels, hit, miss, is_counted & ~is_missed), nan=100)}
     for kind in ERROR_KINDS[1:]:
-        wins, corrected = errors[kind] & is_winner, labels.copy()
+        wins = errors[kind] & is_winner
+        corrected = labels.copy()
         corrected[wins] = matcher.true_labels[targets[wins]]
         fixed[kind] = precision(corrected, hit | wins, miss & ~errors[kind], is_counted)
     return {kind: max(float(np.nanmean(scores - base)), 0.0) for kind, scores in fixed.items()}
@@ -55,23 +60,28 @@ def lost_precision(matcher: Matcher, classes: int, interpolation: Interpolation)
 
 def _errors(matcher: Matcher, assignment: Assignment) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Which detections are errors of each kind, and for each detection the object that it was meant for."""
-    found, objects = matcher.found, np.flatnonzero(assignment.is_counted)
+    found = matcher.found
+    objects = np.flatnonzero(assignment.is_counted)
     wrong = np.flatnonzero(assignment.miss[0])
-    true_boxes, true_images = matcher.true_boxes[objects], matcher.true_images[objects]
+    true_boxes = matcher.true_boxes[objects]
+    true_images = matcher.true_images[objects]
     detection, target, iou = overlaps(
         found.boxes[wrong], found.images[wrong], true_boxes, true_images, np.zeros(len(objects), bool), BACKGROUND_IOU
     )
-    detection, target = wrong[detection], objects[target]
+    detection = wrong[detection]
+    target = objects[target]
     is_same_class = found.labels[detection] == matcher.true_labels[target]
 
     def nearest(among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        best, chosen = np.zeros(len(found.scores)), np.full(len(found.scores), len(matcher.true_labels))
+        best = np.zeros(len(found.scores))
+        chosen = np.full(len(found.scores), len(matcher.true_labels))
         np.maximum.at(best, detection[among], iou[among])
         is_best = among & (iou == best[detection])
         np.minimum.at(chosen, detection[is_best], target[is_best])
         return best, chosen
 
-    (same_iou, same_target), (other_iou, other_target) = nearest(is_same_class), nearest(~is_same_class)
+    (same_iou, same_target) = nearest(is_same_class)
+    (other_iou, other_target) = nearest(~is_same_class)
     tests = {  # the first that fits counts
         LOOSE_BOX: (same_iou >= BACKGROUND_IOU) & (same_iou <= FOREGROUND_IOU),
         WRONG_CLASS: other_iou >= FOREGROUND_IOU,
@@ -98,7 +108,8 @@ def lost_objects(frames: Sequence[Frame], rows: Sequence[Detections]) -> list[Lo
     """The objects that an earlier row found and the last row misses, the largest fall first."""
     scores = np.stack([best_scores(frames, found) for found in rows])
     places = [(frame, box) for frame in frames for box in range(len(frame.boxes))]
-    then, now = scores[:-1].max(axis=0), scores[-1]
+    then = scores[:-1].max(axis=0)
+    now = scores[-1]
     lost = np.flatnonzero(
         (then >= FOUND_SCORE) & (now < LOST_SCORE) & ~np.concatenate([frame.crowd for frame in frames])
     )

@@ -27,10 +27,13 @@ def overlaps(
     """The detection, object and IoU of every pair in one group that overlaps by at least ``least``, by detection."""
     by_group = np.argsort(true_groups, kind='stable')
     group_sizes = np.bincount(true_groups, minlength=groups.max(initial=0) + 1)
-    first, counts = (group_sizes.cumsum() - group_sizes)[groups], group_sizes[groups]
+    first = (group_sizes.cumsum() - group_sizes)[groups]
+    counts = group_sizes[groups]
     cuts = np.searchsorted(counts.cumsum(), np.arange(_PAIRS_AT_ONCE, counts.sum(), _PAIRS_AT_ONCE))
-    lefts, true_lefts = boxes[:, 0].copy(), true_boxes[by_group, 0]
-    rights, true_rights = lefts + boxes[:, 2], true_lefts + true_boxes[by_group, 2]
+    lefts = boxes[:, 0].copy()
+    true_lefts = true_boxes[by_group, 0]
+    rights = lefts + boxes[:, 2]
+    true_rights = true_lefts + true_boxes[by_group, 2]
     found = []
     for chunk in np.split(np.arange(len(groups)), cuts):
         sizes = counts[chunk]
@@ -40,7 +43,8 @@ def overlaps(
             near = np.flatnonzero(
                 (lefts[chunk].repeat(sizes) < true_rights[target]) & (rights[chunk].repeat(sizes) > true_lefts[target])
             )
-            detection, target = detection[near], target[near]
+            detection = detection[near]
+            target = target[near]
         target = by_group[target]
         iou = _iou(boxes.take(detection, axis=0).T, true_boxes.take(target, axis=0).T, crowd[target])
         close = np.flatnonzero(iou >= least)
@@ -51,10 +55,12 @@ def overlaps(
 
 def _iou(boxes: np.ndarray, true_boxes: np.ndarray, crowd: np.ndarray) -> np.ndarray:
     """The boxes are given as four rows, since numpy is slow along an axis of two."""
-    (x, y, width, height), (true_x, true_y, true_width, true_height) = boxes, true_boxes
+    (x, y, width, height) = boxes
+    (true_x, true_y, true_width, true_height) = true_boxes
     across = np.minimum(x + width, true_x + true_width) - np.maximum(x, true_x)
     down = np.minimum(y + height, true_y + true_height) - np.maximum(y, true_y)
-    shared, area = across.clip(0) * down.clip(0), width * height
+    shared = across.clip(0) * down.clip(0)
+    area = width * height
     union = np.where(crowd, area, area + true_width * true_height - shared)
     return np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)
 
@@ -94,7 +100,8 @@ class Matcher:
     """Finds which detections overlap which objects once, and then matches them under any thresholds and sizes."""
 
     def __init__(self, frames: Sequence[Frame], detections: Detections, classes: int, least_iou: float) -> None:
-        self._frames, self._classes = frames, classes
+        self._frames = frames
+        self._classes = classes
         self.true_images = np.repeat(np.arange(len(frames)), [len(frame.boxes) for frame in frames])
         self.true_labels, self.true_boxes, self._crowd = (
             np.concatenate([getattr(frame, key) for frame in frames]) for key in ('labels', 'boxes', 'crowd')
@@ -107,12 +114,17 @@ class Matcher:
         order = by_image[_stable_order(np.unique(-detections.scores[by_image], return_inverse=True)[1])]
         # A group is one class in one image, and a detection's rank is its place in its group.
         groups = (detections.images * classes + detections.labels)[order]
-        by_group, ranks = _stable_order(groups), np.empty(len(order), np.int64)
+        by_group = _stable_order(groups)
+        ranks = np.empty(len(order), np.int64)
         ranks[by_group] = _places_in_runs(groups[by_group])
         if not (is_kept := ranks < MAX_DETECTIONS).all():
-            order, groups, ranks = order[is_kept], groups[is_kept], ranks[is_kept]
+            order = order[is_kept]
+            groups = groups[is_kept]
+            ranks = ranks[is_kept]
             by_group = _stable_order(groups)
-        self.found, self._ranks = detections.only(order), ranks  # best score first
+        # Best score first.
+        self.found = detections.only(order)
+        self._ranks = ranks
         true_groups = self.true_images * classes + self.true_labels
         boxes = detections.boxes.take(order[by_group], axis=0)  # group by group, which suits the processor's cache
         detection, target, iou = overlaps(boxes, groups[by_group], self.true_boxes, true_groups, self._crowd, least_iou)
@@ -128,19 +140,24 @@ class Matcher:
 
         Crowds are ignored, and with ``areas`` so are other objects, and detections of another size that take none.
         """
-        (detection, target, iou), ranks, crowd = self._pairs, self._ranks, self._crowd
-        is_ignored, can_miss = crowd, np.ones(len(ranks), bool)
+        (detection, target, iou) = self._pairs
+        ranks = self._ranks
+        crowd = self._crowd
+        is_ignored = crowd
+        can_miss = np.ones(len(ranks), bool)
         if areas:
             is_ignored = crowd | ~_within(np.concatenate([frame.areas for frame in self._frames]), areas)
             can_miss = _within(self.found.boxes[:, 2] * self.found.boxes[:, 3], areas)
         # All thresholds are matched at once, each in one bit of a number.
         bits = np.array([1 << row for row in range(len(thresholds))], np.min_scalar_type(2 ** len(thresholds) - 1))
-        labels, close = self.found.labels[detection], np.zeros(len(iou), bits.dtype)
+        labels = self.found.labels[detection]
+        close = np.zeros(len(iou), bits.dtype)
         for bit, class_thresholds in zip(bits, thresholds, strict=True):
             close |= bit * (iou >= class_thresholds[labels])
         matched, hit, taken = (np.zeros(size, bits.dtype) for size in (len(ranks), len(ranks), len(crowd)))
         for pairs in self._rounds(is_ignored):
-            takers, targets = detection[pairs], target[pairs]
+            takers = detection[pairs]
+            targets = target[pairs]
             won = close[pairs] & ~matched[takers] & ~taken[targets]
             matched[takers] |= won
             hit[takers] |= won * ~is_ignored[targets]
@@ -168,7 +185,8 @@ class Matcher:
         objects = np.bincount(groups, minlength=len(self._frames) * self._classes).reshape(-1, self._classes)
         order = np.argsort(labels.astype(np.min_scalar_type(self._classes)), kind='stable')  # a radix sort
         per_class = np.split(order, np.bincount(labels, minlength=self._classes).cumsum()[:-1])
-        images, scores = self.found.images, self.found.scores
+        images = self.found.images
+        scores = self.found.scores
         return [
             ClassMatches(images[rows], scores[rows], hit.take(rows, axis=1), miss.take(rows, axis=1), objects[:, label])
             for label, rows in enumerate(per_class)
@@ -184,7 +202,8 @@ def best_scores(frames: Sequence[Frame], detections: Detections, least_iou: floa
     """For each of the frames' boxes in turn, the highest score of a detection of its class on it, or 0."""
     images = np.repeat(np.arange(len(frames)), [len(frame.boxes) for frame in frames])
     labels, boxes = (np.concatenate([getattr(frame, key) for frame in frames]) for key in ('labels', 'boxes'))
-    groups, scores = detections.labels * len(frames) + detections.images, np.zeros(len(boxes))
+    groups = detections.labels * len(frames) + detections.images
+    scores = np.zeros(len(boxes))
     found, target, _ = overlaps(
         detections.boxes, groups, boxes, labels * len(frames) + images, np.zeros(len(boxes), bool), least_iou
     )

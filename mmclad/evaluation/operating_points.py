@@ -31,7 +31,8 @@ class OperatingPoints:
     def of(cls, matches: ClassMatches) -> 'OperatingPoints':
         """The points at the first IoU threshold of the matches."""
         counted = matches.hit[0] | matches.miss[0]
-        scores, hits = matches.scores[counted], matches.hit[0, counted].cumsum()
+        scores = matches.scores[counted]
+        hits = matches.hit[0, counted].cumsum()
         last = np.flatnonzero(np.diff(scores, append=-np.inf))  # no threshold can part equal scores
         # Halfway to the next score, so that another runtime's rounding does not move a box across it.
         thresholds = (scores[last] + scores[np.minimum(last + 1, len(scores) - 1)]) / 2
@@ -61,7 +62,8 @@ class ThresholdRule:
 
     def choose(self, points: OperatingPoints) -> float | None:
         """The highest of the best thresholds, or None if none meets the rule and finds an object."""
-        precision, recall = points.precision, points.recall
+        precision = points.precision
+        recall = points.recall
         if self.measure == BEST_F1:
             merit = f1_score(precision, recall).round(12)
         elif self.measure == 'precision':
@@ -81,7 +83,8 @@ def precision_and_recall(matches: ClassMatches, threshold: float, weights: np.nd
 
     They are NaN without objects. A class that has objects and no detection left has a precision of 0.
     """
-    is_kept, objects = matches.scores >= threshold, weights @ matches.objects
+    is_kept = matches.scores >= threshold
+    objects = weights @ matches.objects
     hits, misses = (
         weights @ np.bincount(matches.images[is_kept & kind[0]], minlength=weights.shape[1])
         for kind in (matches.hit, matches.miss)

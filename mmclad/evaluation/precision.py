@@ -45,10 +45,13 @@ def average_precision(matches: ClassMatches, weights: np.ndarray, interpolation:
     all_so_far = counted.cumsum(axis=1)
     result = np.zeros((len(matches.hit), len(weights)))
     for row in np.flatnonzero(matches.hit.any(axis=1)):
-        hit, miss = matches.hit[row], matches.miss[row]
+        hit = matches.hit[row]
+        miss = matches.miss[row]
         # Only hits can raise the precision envelope, so the curve is needed at them alone.
-        at, ignored = np.flatnonzero(hit), np.flatnonzero(~(hit | miss))
-        hits, judged = counted.take(at, axis=1).cumsum(axis=1), all_so_far.take(at, axis=1)
+        at = np.flatnonzero(hit)
+        ignored = np.flatnonzero(~(hit | miss))
+        hits = counted.take(at, axis=1).cumsum(axis=1)
+        judged = all_so_far.take(at, axis=1)
         if len(ignored):
             judged -= np.pad(counted[:, ignored].cumsum(axis=1), ((0, 0), (1, 0)))[:, ignored.searchsorted(at)]
         recall = hits / np.maximum(objects, 1)[:, None]

@@ -32,10 +32,12 @@ _FEWEST_HITS = 5
 _BY_ID = 'Correct the names, or to match by id, give only the list of predictions, without names.'
 
 # In pixels. Exports round a corner to a hundredth, or to a whole pixel.
-_EXACT, _ROUNDED = 0.06, 0.55
+_EXACT = 0.06
+_ROUNDED = 0.55
 # Frames of a video are predicted before they are encoded, which moves a box by about this share of its side.
 _ENCODED = 0.01
-_MOST, _FEWEST_BOXES = 0.8, 10
+_MOST = 0.8
+_FEWEST_BOXES = 10
 
 
 @contextmanager
@@ -228,7 +230,8 @@ def _where_ids_agree(listed: Any, frames: Sequence[Frame]) -> list[int]:
 
 def _frames_named(names: Sequence[str], frames: Sequence[Frame], path: Path) -> list[int]:
     """The frame of each name. One path may be the end of the other, as tools start them from different folders."""
-    whole, endings = defaultdict(list), defaultdict(list)
+    whole = defaultdict(list)
+    endings = defaultdict(list)
     for index, frame in enumerate(frames):
         whole[parts := path_parts(frame.path)].append(index)
         for start in range(1, len(parts)):

@@ -67,7 +67,8 @@ class AttributeIndex:
     """Knows which frames have each value of each attribute, whatever its letter case."""
 
     def __init__(self, frames: Sequence[Frame]) -> None:
-        self._frames, self._attributes = frames, list(map(scene_attributes, frames))
+        self._frames = frames
+        self._attributes = list(map(scene_attributes, frames))
         self.keys = sorted({key for attributes in self._attributes for key in attributes} - {NOT_STORED})
         self._column = cache(self._read_column)
 
@@ -110,7 +111,8 @@ class SliceMatcher:
 
     def __init__(self, predicted: Predicted, index: AttributeIndex, thresholds: np.ndarray) -> None:
         least_iou = min(thresholds.min(), 0.5)  # the kinds of error are at 0.5, whatever the metric
-        self.matcher, self._index = Matcher(predicted.frames, predicted.found, thresholds.shape[1], least_iou), index
+        self.matcher = Matcher(predicted.frames, predicted.found, thresholds.shape[1], least_iou)
+        self._index = index
         self._of_areas = cache(partial(self.matcher.match, thresholds))
 
     def match(self, part: Slice) -> list[ClassMatches]:
@@ -137,7 +139,8 @@ def slice_scores(
 
     def scores(part: Slice) -> dict[str, Any]:
         matches = matcher.match(part)
-        figures, boxes = scores_of(matches, classes, spec), [int(found.objects.sum()) for found in matches]
+        figures = scores_of(matches, classes, spec)
+        boxes = [int(found.objects.sum()) for found in matches]
         for name, count in zip(classes, boxes, strict=True):
             figures['per_class'][name] |= dict(boxes=count, too_small=count < ENOUGH)
         images = int(index.images_of(part).sum())

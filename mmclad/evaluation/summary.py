@@ -37,7 +37,8 @@ def summarise(matrix: np.ndarray, known: int = 1) -> dict[str, np.ndarray]:
     if rows == 1:
         return dict.fromkeys(FIGURES, np.full_like(average, np.nan)) | dict(average=average, anytime=average)
 
-    learned_in, each = first_rows(columns, known), np.arange(columns)
+    learned_in = first_rows(columns, known)
+    each = np.arange(columns)
     seen = np.where(np.arange(rows)[:, None] >= learned_in, matrix, np.nan)
     best_so_far = np.fmax.accumulate(seen, axis=-2)
     drops = best_so_far[..., :-1, :] - matrix[..., 1:, :]
@@ -86,10 +87,12 @@ def stability(points: Sequence[Point], task_steps: Sequence[int], known: int) ->
 
     A domain of the last task has neither.
     """
-    steps, scores = np.array(run_steps(points, task_steps)), np.array([point.scores for point in points], float)
+    steps = np.array(run_steps(points, task_steps))
+    scores = np.array([point.scores for point in points], float)
     figures: dict[str, list[float | None]] = {name: [] for name in STABILITY_FIGURES}
     for column, start in enumerate(learned_at(points, known)):
-        curve, widths = scores[start:, column], np.diff(steps[start:])
+        curve = scores[start:, column]
+        widths = np.diff(steps[start:])
         span = widths.sum()
         figures['lowest'].append(to_json(curve.min()) if span else None)
         figures['area'].append(to_json((curve[:-1] + curve[1:]) / 2 @ widths / span) if span else None)
@@ -121,7 +124,9 @@ def class_accuracy(labels: np.ndarray, is_right: np.ndarray, classes: int, weigh
 
 def accuracy_scores(truth: CropLabels, predicted: Sequence[int], classes: Sequence[str]) -> dict[str, Any]:
     """The accuracies of some predicted labels, overall and by domain, and their confusion matrix."""
-    labels, guesses, domains = np.array(truth.labels), np.array(predicted), np.array(truth.domains)
+    labels = np.array(truth.labels)
+    guesses = np.array(predicted)
+    domains = np.array(truth.domains)
 
     def scores(among: np.ndarray) -> dict[str, Any]:
         per_class = class_accuracy(labels, guesses == labels, len(classes), among)

@@ -7,7 +7,8 @@ from mmclad.errors import InputError, MmcladError, listing, printable
 from mmclad.gate.verdict import Verdict, read_verdict, verdict_notes
 from mmclad.runs.folder import RunFolder
 
-NOT_JUDGED, NO_UPDATE = 'not judged', 'no update'
+NOT_JUDGED = 'not judged'
+NO_UPDATE = 'no update'
 
 
 class GateFailed(MmcladError):

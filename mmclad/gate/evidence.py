@@ -12,7 +12,9 @@ from mmclad.runs.check_sets import Provenance, read_provenance
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.results import read_truth
 
-OLD, NEW, MEMORY = 'old', 'new', 'memory'
+OLD = 'old'
+NEW = 'new'
+MEMORY = 'memory'
 LATE_FORMAT = 1
 
 

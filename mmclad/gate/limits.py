@@ -12,7 +12,9 @@ from mmclad.datasets.holdout import box_counts
 from mmclad.errors import InputError, listing, suggestion
 from mmclad.evaluation.slices import NOT_STORED_NOTE, SIZES, AttributeIndex, Slice
 
-AP, PRECISION, RECALL = 'AP', 'precision', 'recall'
+AP = 'AP'
+PRECISION = 'precision'
+RECALL = 'recall'
 F1 = 'F1'  # of each model at its own thresholds, as it would ship
 KEPT = 'kept boxes'  # the percentage of an earlier model's confident boxes that are still found
 DEFAULT_MAX_DROP = 2.0
@@ -124,7 +126,8 @@ def check_measurable(limits: Limits, old_footage: Mapping[str, Sequence[Frame]],
                 f'images that the model never trained on, with --check-data {domain}=PATH.'
             )
     frames = [frame for frames in old_footage.values() for frame in frames]
-    index, guards = AttributeIndex(frames), [Guard(AP, name, None, points) for name, points in limits.classes.items()]
+    index = AttributeIndex(frames)
+    guards = [Guard(AP, name, None, points) for name, points in limits.classes.items()]
     for measure, flag in FLAGS.items():
         missing = [
             guard
@@ -142,7 +145,8 @@ def check_measurable(limits: Limits, old_footage: Mapping[str, Sequence[Frame]],
 
 
 def _parse_guard(text: str, measure: str, classes: Sequence[str]) -> Guard:
-    flag, by_name = FLAGS[measure], {normalize_name(name): name for name in classes}
+    flag = FLAGS[measure]
+    by_name = {normalize_name(name): name for name in classes}
     target, _, number = text.rpartition('=')
     if not number.strip().replace('.', '', 1).isdecimal():
         raise InputError(

@@ -17,7 +17,10 @@ GATE_FORMAT = 4
 # A class is named if it falls by more than this many points, even where a domain may fall further.
 NOTABLE_DROP = 5.0
 FEWEST_BOXES = 5  # on fewer, no change is sure
-BETTER, WORSE, UNCHANGED, NOT_MEASURED = 'better', 'worse', 'not surely changed', 'not measured'
+BETTER = 'better'
+WORSE = 'worse'
+UNCHANGED = 'not surely changed'
+NOT_MEASURED = 'not measured'
 _OTHER_LINES = ('slice_lines', 'threshold_lines', 'shipping_lines', 'kept_lines')
 _CHANGES = {BETTER: 'got better', WORSE: 'got worse', UNCHANGED: 'did not surely change'}
 

@@ -50,12 +50,14 @@ class Memory(Generic[Item]):
 
         A task that is there already keeps its one share, and divides that among its rounds.
         """
-        old, rounds = self.tasks.setdefault(task, []), self.rounds.get(task, 0)
+        old = self.tasks.setdefault(task, [])
+        rounds = self.rounds.get(task, 0)
         shares = self._shares({task: len(old) + available})
         wanted = min(available, max(shares[task] - len(old), math.ceil(shares[task] / (rounds + 1))))
         held = set(map(self._identity, old))
         new = [item for item in (choose(wanted) if wanted else []) if self._identity(item) not in held]
-        self.tasks[task], self.rounds[task] = blend(old, new, rounds), rounds + 1
+        self.tasks[task] = blend(old, new, rounds)
+        self.rounds[task] = rounds + 1
         self._trim(shares)
 
     def discard(self, task: str, is_unwanted: Callable[[Item], bool]) -> None:
@@ -167,13 +169,16 @@ class ClassBalanced(Policy):
         order = random.permutation(len(candidates))  # breaks ties
         counts = candidates.counts[order]
         shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-        held, left = np.zeros(counts.shape[1]), counts.sum(axis=0)
+        held = np.zeros(counts.shape[1])
+        left = counts.sum(axis=0)
         chosen = []
         for _ in range(count):
             neediest = np.where(left > 0, held, np.inf).argmin()
             best = shares[:, neediest].argmax()
             chosen.append(int(order[best]))
-            held, left, shares[best] = held + counts[best], left - counts[best], -1
+            held = held + counts[best]
+            left = left - counts[best]
+            shares[best] = -1
         return chosen
 
 

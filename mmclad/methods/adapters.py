@@ -56,7 +56,9 @@ class Adapters(Method):
         self._names.append(task.name)
 
     def extra_rows(self, held_out: Sequence[HeldOut]) -> dict[str, list[float | None]]:
-        detector, accuracy, perfect = self.run.detector, [], []
+        detector = self.run.detector
+        accuracy = []
+        perfect = []
         for domain in held_out:
             routed = np.array(self._names)[domain.describe(detector.route).astype(int)]
             accuracy.append(100 * float(np.mean(routed == domain.name)))

@@ -81,7 +81,8 @@ class Batch:
     @classmethod
     def of_samples(cls, inputs: Tensor, samples: Sequence[DetDataSample]) -> 'Batch':
         """Without the counts that a ``ReplayBatchSampler`` adds, the samples are taken to be the whole step."""
-        first, replayed = samples[0], sum(sample.get('replayed', False) for sample in samples)
+        first = samples[0]
+        replayed = sum(sample.get('replayed', False) for sample in samples)
         return cls(inputs, samples, first.get('step_size', len(samples)), first.get('step_replayed', replayed))
 
     def indices(self, images: Images) -> list[int]:

@@ -85,7 +85,10 @@ class Distiller:
         """A term for each loss, for the pass that was just watched."""
         if self.teacher is None:
             return {}
-        recorded, frozen, self._recorded, self._frozen = self._recorded, self._frozen, Outputs(), []
+        recorded = self._recorded
+        frozen = self._frozen
+        self._recorded = Outputs()
+        self._frozen = []
         distilled = sorted({index for _, images in self._losses for index in batch.indices(images)})
         if distilled:
             student = recorded.of_images(distilled)
@@ -97,7 +100,8 @@ class Distiller:
                 with given_frozen_maps(self.teacher.backbone, [level[distilled] for level in frozen]):
                     teacher = outputs_on(self.teacher, batch.inputs[distilled], rois, self._parts)
             if self.old_classes is not None:
-                student, teacher = student.of_classes(self.old_classes), teacher.of_classes(self.old_classes)
+                student = student.of_classes(self.old_classes)
+                teacher = teacher.of_classes(self.old_classes)
             if self._guarded:
                 replayed = batch.indices('replayed')
                 labels = [

@@ -23,7 +23,8 @@ from mmclad.registry import METHODS
 logger = logging.getLogger(__name__)
 
 _MEASURED = 50
-_PATCHES, _HIDDEN = 7, 0.4
+_PATCHES = 7
+_HIDDEN = 0.4
 
 
 @METHODS.register_module()
@@ -46,7 +47,9 @@ class DomainPretraining(Method):
         steps: NonNegativeInt = 100,
         lr: PositiveFloat = 1e-5,
     ) -> None:
-        self._statistics, self._steps, self._lr = statistics, steps, lr
+        self._statistics = statistics
+        self._steps = steps
+        self._lr = lr
 
     def setup(self) -> None:
         if hasattr(self.run.detector, 'adapters'):
@@ -82,9 +85,12 @@ class _Mixer:
     """Updates one norm layer before each image goes through it, so that later layers measure what they will get."""
 
     def __init__(self, norm: nn.Module, share: float) -> None:
-        mean, variance = norm.get_buffer('running_mean'), norm.get_buffer('running_var')
+        mean = norm.get_buffer('running_mean')
+        variance = norm.get_buffer('running_var')
         self._old = torch.stack([mean, variance + mean.square()])
-        self._sums, self._images, self._share = torch.zeros_like(self._old), 0, share
+        self._sums = torch.zeros_like(self._old)
+        self._images = 0
+        self._share = share
 
     def __call__(self, norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         values = inputs[0].transpose(0, 1).flatten(1)
@@ -112,9 +118,11 @@ def predict_hidden(detector: BaseDetector, batches: Iterable[Batch], lr: float) 
 
 def hidden_feature_loss(student: BaseDetector, target: BaseDetector, inputs: Tensor) -> Tensor:
     """The cosine distance between the last maps of the masked and of the whole image, where it is masked."""
-    masked, mask = inputs.clone(), patch_mask(inputs, _PATCHES, _HIDDEN)
+    masked = inputs.clone()
+    mask = patch_mask(inputs, _PATCHES, _HIDDEN)
     for image in masked:
         hide(image, mask)
-    predicted, wanted = student.backbone(masked)[-1], target.backbone(inputs)[-1]
+    predicted = student.backbone(masked)[-1]
+    wanted = target.backbone(inputs)[-1]
     weights = adaptive_avg_pool2d(mask[None].float(), predicted.shape[-2:])
     return ((1 - cosine_similarity(predicted, wanted)) * weights).sum() / (weights.sum() * len(inputs)).clamp(min=1e-6)

@@ -21,7 +21,8 @@ class EWC(Method):
 
     @validate_call
     def __init__(self, weight: NonNegativeFloat = 1000, images: PositiveInt = 100) -> None:
-        self._weight, self._images = weight, images
+        self._weight = weight
+        self._images = images
         self._importance: dict[str, Tensor] = {}
         self._anchors: dict[str, Tensor] = {}
 
@@ -60,7 +61,8 @@ class EWC(Method):
 def fisher_information(detector: BaseDetector, batches: Iterable[Batch]) -> dict[str, Tensor]:
     """The empirical Fisher diagonal: the mean square of each weight's gradient of the detection loss."""
     parameters = learning_parameters(detector)
-    sums, count = {name: torch.zeros_like(weight) for name, weight in parameters.items()}, 0
+    sums = {name: torch.zeros_like(weight) for name, weight in parameters.items()}
+    count = 0
     detector.train()  # some detectors have a loss only then
     fix_statistics(detector)
     for batch in batches:

@@ -60,7 +60,10 @@ class MeanTeacher(Method):
     ) -> None:
         if thresholds[0] > thresholds[1]:
             raise InputError(f'thresholds are the lowest and then the highest, and not {thresholds}.')
-        self._share, self._burn_in, self._precision, self._limits = share, burn_in, precision, thresholds
+        self._share = share
+        self._burn_in = burn_in
+        self._precision = precision
+        self._limits = thresholds
         self._teacher: BaseDetector | None = None
         self._resumed: dict[str, Any] = {}
 
@@ -75,7 +78,8 @@ class MeanTeacher(Method):
     def prepare(self, batch: Batch) -> None:
         if self._teacher is None:
             return
-        draws, unlabelled = torch.rand(len(batch.samples)).tolist(), batch.unlabelled
+        draws = torch.rand(len(batch.samples)).tolist()
+        unlabelled = batch.unlabelled
         shown = [index for index, draw in enumerate(draws) if index in unlabelled or (self._share and draw < _CHECKED)]
         for index, found in zip(shown, self._detect(batch, shown) if shown else (), strict=True):
             if index in unlabelled:
@@ -96,7 +100,8 @@ class MeanTeacher(Method):
         interval = max(steps // _UPDATES, 1)
         if step % interval and step < steps:
             return
-        student, teacher = learning_state(self.run.detector), self._teacher.state_dict()
+        student = learning_state(self.run.detector)
+        teacher = self._teacher.state_dict()
         for name, now in student.items():
             teacher[name].lerp_(now, 1 - math.exp(-interval / (_AVERAGED * steps)))
             if is_statistic(name):  # each rank has its own, and a resume would give all the first rank's
@@ -110,7 +115,8 @@ class MeanTeacher(Method):
             logger.debug("The teacher's thresholds: %s.", dict(zip(self.run.classes, thresholds, strict=False)))
             if not self._has_labelled:
                 logger.warning('The teacher was sure of no object in the footage, so that taught little. Label some.')
-        self._teacher, self._resumed = None, {}
+        self._teacher = None
+        self._resumed = {}
 
     def state_dict(self) -> dict[str, Any]:
         if self._teacher is None:
@@ -124,18 +130,21 @@ class MeanTeacher(Method):
         self._resumed = state
 
     def _start_teacher(self) -> None:
-        student, state = self.run.detector, self._resumed
+        student = self.run.detector
+        state = self._resumed
         self._teacher = teacher = copy.deepcopy(student).requires_grad_(False)
         teacher.eval()
         if hasattr(teacher, 'forced_domain'):  # the router does not know the new domain yet
             teacher.forced_domain = len(teacher.adapters)
         self._thresholds = ClassThresholds(len(self.run.classes), self._precision, self._limits, _unproven(student))
-        self._watch, self._has_labelled = CollapseWatch(**state.get('watch', {})), state.get('has_labelled', False)
+        self._watch = CollapseWatch(**state.get('watch', {}))
+        self._has_labelled = state.get('has_labelled', False)
         if state:
             self._thresholds.restore(state['histogram'])
             for name, value in teacher.state_dict().items():
                 value.copy_(state['teacher'].get(name, value))
-        self._counts, self._totals = torch.zeros_like(self._thresholds.histogram), dict.fromkeys(_TOTALS, 0)
+        self._counts = torch.zeros_like(self._thresholds.histogram)
+        self._totals = dict.fromkeys(_TOTALS, 0)
         self._resumed = {}
 
     @torch.no_grad()
@@ -161,7 +170,8 @@ class MeanTeacher(Method):
         all_reduce(packed)
         checked, unlabelled, confident, labels = packed[-len(_TOTALS) :].long().tolist()
         self._thresholds.update(packed[: -len(_TOTALS)].view_as(self._counts), checked)
-        self._counts, self._totals = torch.zeros_like(self._counts), dict.fromkeys(_TOTALS, 0)
+        self._counts = torch.zeros_like(self._counts)
+        self._totals = dict.fromkeys(_TOTALS, 0)
         self._has_labelled |= labels > 0
         self._watch.add(unlabelled, confident)
 
@@ -199,7 +209,8 @@ class Masking(Method):
 
     @validate_call
     def __init__(self, patches: Share = 0.3, objects: Share = 0.1) -> None:
-        self._patches, self._objects = patches, objects
+        self._patches = patches
+        self._objects = objects
 
     def setup(self) -> None:
         earlier = self.run.methods[: list(self.run.methods).index(self)]
@@ -208,6 +219,7 @@ class Masking(Method):
 
     def prepare(self, batch: Batch) -> None:
         for index in batch.unlabelled:
-            image, boxes = unpadded(batch, index), get_box_tensor(batch.samples[index].gt_instances.bboxes)
+            image = unpadded(batch, index)
+            boxes = get_box_tensor(batch.samples[index].gt_instances.bboxes)
             objects = boxes[torch.rand(len(boxes)) < self._objects]
             hide(image, patch_mask(image, _PATCHES, self._patches) | box_mask(objects, image))

@@ -25,7 +25,9 @@ logger = logging.getLogger(__name__)
 _IMAGES = 100
 _FULL_SCORE = 100
 _BACKING_OFF = (1, 1 / 2, 1 / 4)
-_FIRST_LOOK, _ENOUGH_OBJECTS = 4, 80  # every fourth image, if those have so many objects
+# Every fourth image, if those have so many objects.
+_FIRST_LOOK = 4
+_ENOUGH_OBJECTS = 80
 _NOISE = 0.2  # a smaller fall, in points of AP50, is chance, even if it is a large share of a very low score
 
 
@@ -75,7 +77,8 @@ class WeightMerging(Method):
 
     @validate_call
     def __init__(self, keep: Annotated[float, Field(ge=0, lt=1)] = 0.5, tolerance: Share = 0.2) -> None:
-        self._keep, self._tolerance = keep, tolerance
+        self._keep = keep
+        self._tolerance = tolerance
         self._earlier: dict[str, Tensor] = {}
 
     def start_task(self, task: Task) -> None:
@@ -143,7 +146,8 @@ def _training_score(task: Task, frames: Sequence[Frame]) -> float:
 
     The loss would not do: an R-CNN's falls when its RPN misses objects.
     """
-    thresholds, once = np.full((1, task.old_classes), 0.5), np.ones((1, len(frames)), np.int64)
+    thresholds = np.full((1, task.old_classes), 0.5)
+    once = np.ones((1, len(frames)), np.int64)
     matches = [
         found for found in match(frames, Detections.join(task.detect(frames)), thresholds) if found.objects.any()
     ]

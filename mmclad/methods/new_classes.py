@@ -58,7 +58,9 @@ class NewRows(Method):
         images: PositiveInt = 200,
         class_graph: str | None = None,
     ) -> None:
-        self._source, self._images, self._graph_file = source, images, class_graph
+        self._source = source
+        self._images = images
+        self._graph_file = class_graph
 
     def setup(self) -> None:
         self._graph = ClassGraph.load(portable_path(self._graph_file) if self._graph_file else None)
@@ -66,7 +68,8 @@ class NewRows(Method):
     def start_task(self, task: Task) -> None:
         if not (task.old_classes and task.new_classes):
             return
-        detector, names = self.run.detector, list(self.run.classes[: task.old_classes + task.new_classes])
+        detector = self.run.detector
+        names = list(self.run.classes[: task.old_classes + task.new_classes])
         new = slice(task.old_classes, len(names))
         if not class_layers(detector, len(names)):  # it can learn the classes all the same
             logger.warning('NewRows cannot tell which layer of %s scores the classes.', type(detector).__name__)
@@ -118,7 +121,8 @@ def _fit_rows(detector: BaseDetector, new: slice, batches: Iterable[Batch]) -> N
         with recording_scores(probed, list(originals)) as record:
             probed(batch.inputs, batch.samples, mode='loss')
         for samples in record.samples():
-            features, is_new = samples.features.detach().flatten(0, -2).float(), samples.is_right[:, new]
+            features = samples.features.detach().flatten(0, -2).float()
+            is_new = samples.is_right[:, new]
             is_other = samples.is_wrong[:, new].all(1)
             found[samples.layer].append(_thinned(features, is_new, is_other))
     for layer, parts in found.items():
@@ -128,7 +132,8 @@ def _fit_rows(detector: BaseDetector, new: slice, batches: Iterable[Batch]) -> N
 
 def _thinned(features: Tensor, is_new: Tensor, is_other: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """All samples of new classes and some of the others: their features, labels, and how many each stands for."""
-    objects, others = is_new.any(1).nonzero()[:, 0], is_other.nonzero()[:, 0]
+    objects = is_new.any(1).nonzero()[:, 0]
+    others = is_other.nonzero()[:, 0]
     drawn = others[torch.randperm(len(others))[:_OTHERS_PER_CALL]]
     counts = features.new_ones(len(objects) + len(drawn))
     counts[len(objects) :] = len(others) / max(len(drawn), 1)
@@ -138,13 +143,17 @@ def _thinned(features: Tensor, is_new: Tensor, is_other: Tensor) -> tuple[Tensor
 
 def _fit_layer(layer: ClassLayer, new: slice, features: Tensor, is_new: Tensor, counts: Tensor) -> None:
     """Logistic regression of the new rows alone. They are held near their start by the spread of the old weights."""
-    weight, bias = layer.module.weight.detach(), layer.module.bias
+    weight = layer.module.weight.detach()
+    bias = layer.module.bias
     with torch.no_grad():
         logits = layer.module(features)
     rest = torch.cat([logits[:, : new.start], logits[:, new.stop :]], 1).logsumexp(1, keepdim=True)
     targets = torch.cat([is_new, ~is_new.any(1, keepdim=True)], 1).float()
-    spread, centre = weight[: new.start].std(), features.mean(0) * (bias is not None)  # centring speeds up the fit
-    change, shift = torch.zeros_like(weight[new], requires_grad=True), logits.new_zeros(is_new.shape[1])
+    # Centring speeds up the fit.
+    spread = weight[: new.start].std()
+    centre = features.mean(0) * (bias is not None)
+    change = torch.zeros_like(weight[new], requires_grad=True)
+    shift = logits.new_zeros(is_new.shape[1])
     shift.requires_grad_(bias is not None)
     optimizer = torch.optim.LBFGS([change, shift], max_iter=100, line_search_fn='strong_wolfe')
     features = (features - centre) * spread
@@ -179,7 +188,8 @@ class ParentLoss(Method):
 
     @validate_call
     def __init__(self, weight: NonNegativeFloat = 1.0, first_task: bool = True, class_graph: str | None = None) -> None:
-        self._weight, self._graph_file = weight, class_graph
+        self._weight = weight
+        self._graph_file = class_graph
         self.idle_in_first_task = not first_task
         self._classes = 0  # how many the detector has in this task
         self._families: list[list[int]] = []  # the labels under each parent
@@ -209,7 +219,8 @@ class ParentLoss(Method):
             yield
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        record, self._record = self._record, ScoreRecord()
+        record = self._record
+        self._record = ScoreRecord()
         if not (calls := record.samples()):
             return {}
         sums, counts = zip(*(_summed_loss(samples, self._families) for samples in calls), strict=True)
@@ -219,7 +230,8 @@ class ParentLoss(Method):
         return dict(classes=self._classes, families=self._families)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._classes, self._families = state['classes'], state['families']
+        self._classes = state['classes']
+        self._families = state['families']
 
     def _families_among(self, names: Sequence[str]) -> list[list[int]]:
         """A parent with one class would repeat the detector's loss, and two with the same classes each other."""
@@ -229,10 +241,12 @@ class ParentLoss(Method):
 
 def _summed_loss(samples: ScoredSamples, families: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
     """The loss over all samples and parents, and what a detector of this kind divides its own loss by."""
-    logits, has_background = samples.logits, samples.layer.has_background
+    logits = samples.logits
+    has_background = samples.layer.has_background
     terms = []
     for labels in families:
-        is_inside, is_outside = samples.is_right[:, labels].any(1), samples.is_wrong[:, labels].all(1)
+        is_inside = samples.is_right[:, labels].any(1)
+        is_outside = samples.is_wrong[:, labels].all(1)
         log_odds = logits[:, labels].logsumexp(1)
         if has_background:
             others = [label for label in range(logits.shape[1]) if label not in labels]

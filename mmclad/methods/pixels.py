@@ -36,8 +36,10 @@ def unpadded(batch: Batch, index: int) -> Tensor:
 @contextmanager
 def picture(detector: BaseDetector, batch: Batch, index: int) -> Iterator[Tensor]:
     """One image with values from 0 to 1. What the block changes in place goes back into the batch."""
-    image, preprocessor = unpadded(batch, index), detector.data_preprocessor
-    mean, std = getattr(preprocessor, 'mean', 0), getattr(preprocessor, 'std', 1)
+    image = unpadded(batch, index)
+    preprocessor = detector.data_preprocessor
+    mean = getattr(preprocessor, 'mean', 0)
+    std = getattr(preprocessor, 'std', 1)
     with torch.autocast(image.device.type, enabled=False):
         pixels = (image.float() * std + mean) / 255
         yield pixels

@@ -29,7 +29,8 @@ _SAME_OBJECT = 0.5  # the IoU from which a detection is right
 _DOUBTFUL = 0.7
 _PART_OF = 0.3  # a box that shares this much with a label is a part or a copy of that object
 # The teacher's boxes are counted over so many images, and may change by this factor before it is a collapse.
-WINDOW, _COLLAPSE = 100, 4
+WINDOW = 100
+_COLLAPSE = 4
 _ENOUGH_BOXES = 40
 
 
@@ -48,7 +49,8 @@ class ClassThresholds:
 
     def count(self, found: InstanceData, objects: InstanceData, ignored: InstanceData | None = None) -> Tensor:
         """The histogram of one labelled image. Of several boxes on an object, the one with the best score is right."""
-        scores, is_right = found.scores.float(), torch.zeros_like(found.labels)
+        scores = found.scores.float()
+        is_right = torch.zeros_like(found.labels)
         hits = bbox_overlaps(get_box_tensor(objects.bboxes), found.bboxes.float()) >= _SAME_OBJECT
         hits &= objects.labels[:, None] == found.labels
         if hits.any():
@@ -86,7 +88,8 @@ class ClassThresholds:
 
 def split_by_confidence(found: InstanceData, thresholds: Tensor) -> tuple[InstanceData, InstanceData]:
     """The boxes to teach, and the doubtful ones to ignore."""
-    boxes, scores = found.bboxes.float(), found.scores.float()
+    boxes = found.bboxes.float()
+    scores = found.scores.float()
     has_area = (boxes[:, 2:] > boxes[:, :2]).all(1)
     cuts = thresholds.to(scores)[found.labels]
     is_label = (scores >= cuts) & (cuts < 1) & has_area
@@ -101,14 +104,18 @@ class CollapseWatch:
     """Counts the teacher's confident boxes in windows of images, and compares each with the first that had enough."""
 
     def __init__(self, images: int = 0, boxes: int = 0, usual: float | None = None) -> None:
-        self.images, self.boxes, self.usual = images, boxes, usual
+        self.images = images
+        self.boxes = boxes
+        self.usual = usual
 
     def add(self, images: int, boxes: int) -> None:
         """Count a step. Raises an error if the boxes have vanished or exploded."""
-        self.images, self.boxes = self.images + images, self.boxes + boxes
+        self.images = self.images + images
+        self.boxes = self.boxes + boxes
         if self.images < WINDOW:
             return
-        rate, is_enough = self.boxes / self.images, self.boxes >= _ENOUGH_BOXES
+        rate = self.boxes / self.images
+        is_enough = self.boxes >= _ENOUGH_BOXES
         self.images = self.boxes = 0
         if self.usual is None:
             self.usual = rate if is_enough else None

@@ -57,7 +57,8 @@ class Replay(Method):
         self.memory_size = capacity
         self._memory: Memory[Record] = Memory(capacity, per_task, identity=itemgetter('file'))
         self._policy: Policy = POLICIES.build(select or dict(type='Random'))
-        self._per_batch, self._min_share = per_batch, min_share
+        self._per_batch = per_batch
+        self._min_share = min_share
 
     def setup(self) -> None:
         if sum(isinstance(method, Replay) for method in self.run.methods) > 1:
@@ -136,7 +137,8 @@ class Replay(Method):
         return dict(tasks=self._memory.tasks, rounds=self._memory.rounds)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._memory.tasks, self._memory.rounds = state['tasks'], state['rounds']
+        self._memory.tasks = state['tasks']
+        self._memory.rounds = state['rounds']
 
     def inherit(self, state: dict[str, Any], parent: Path) -> None:
         super().inherit(state, parent)

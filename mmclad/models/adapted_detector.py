@@ -53,7 +53,8 @@ class Router(nn.Module):
 
     def add_domain(self, features: Tensor) -> None:
         """Learn one more domain from the features of its images."""
-        mean, is_first = features.mean(0, keepdim=True), not len(self.means)
+        mean = features.mean(0, keepdim=True)
+        is_first = not len(self.means)
         self.scatter = (features - mean).T @ (features - mean) + (0 if is_first else self.scatter)
         self.means = mean if is_first else torch.cat([self.means, mean])
         # The floor keeps a channel that was silent in training from deciding alone.
@@ -91,7 +92,8 @@ class AdaptedDetector(BaseDetector):
         frozen = getattr(self, 'frozen_parts', ())
         self._places = [(name, kind) for kind in kinds for name in kind.places(modules, frozen)]
         self._hooks: list[RemovableHandle] = []
-        self.adapters, self.router = nn.ModuleList(), Router()
+        self.adapters = nn.ModuleList()
+        self.router = Router()
         self.forced_domain: int | None = None  # in place of the router's choice
 
     def resize(self, later_domains: int) -> None:

@@ -39,8 +39,10 @@ class BottleneckAdapter(Adapter):
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
-        self.down, self.down_bias = _random(width, channels), _zeros(width)
-        self.up, self.up_bias = _zeros(channels, width), _zeros(channels)
+        self.down = _random(width, channels)
+        self.down_bias = _zeros(width)
+        self.up = _zeros(channels, width)
+        self.up_bias = _zeros(channels)
 
     def forward(self, features: Tensor, inputs: Tensor) -> Tensor:
         hidden = functional.gelu(functional.linear(features, self.down, self.down_bias))
@@ -53,7 +55,9 @@ class Calibration(Adapter):
     def __init__(self, channels: int, strength: float) -> None:
         super().__init__()
         self.strength = strength
-        self.embedding, self.gain, self.bias = nn.Parameter(torch.randn(channels)), _zeros(channels), _zeros(channels)
+        self.embedding = nn.Parameter(torch.randn(channels))
+        self.gain = _zeros(channels)
+        self.bias = _zeros(channels)
 
     def forward(self, features: Tensor, inputs: Tensor) -> Tensor:
         offset = functional.layer_norm(self.embedding, self.embedding.shape, self.gain, self.bias)
@@ -67,7 +71,8 @@ class LowRank(Adapter):
         super().__init__()
         self.geometry: Any = (layer.stride, layer.padding, layer.dilation) if isinstance(layer, nn.Conv2d) else None
         outputs, inputs, *kernel = layer.weight.shape
-        self.down, self.up = _random(rank, inputs * getattr(layer, 'groups', 1), *kernel), _zeros(outputs, rank)
+        self.down = _random(rank, inputs * getattr(layer, 'groups', 1), *kernel)
+        self.up = _zeros(outputs, rank)
 
     def forward(self, features: Tensor, inputs: Tensor) -> Tensor:
         if self.geometry:
@@ -82,7 +87,8 @@ class Affine(Adapter):
 
     def __init__(self, channels: int, scales: bool) -> None:
         super().__init__()
-        self.shift, self.scale = _zeros(channels), _zeros(channels) if scales else None
+        self.shift = _zeros(channels)
+        self.scale = _zeros(channels) if scales else None
 
     def forward(self, features: Tensor, inputs: Tensor) -> Tensor:
         return (features if self.scale is None else features * (1 + self.scale)) + self.shift

@@ -51,7 +51,8 @@ class TimmBackbone(BaseModule):
         init_cfg: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(init_cfg)
-        self.out_indices, self.norm_eval = tuple(out_indices or ()), norm_eval
+        self.out_indices = tuple(out_indices or ())
+        self.norm_eval = norm_eval
         any_size = (
             dict(strict_img_size=False)
             if model_name.startswith(('swin_', 'swinv2_')) and '_cr_' not in model_name
@@ -237,7 +238,8 @@ class HubBackbone(BaseModule):
 
 def full_architecture(model_name: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
     """A model's architecture as plain data, from which it can be built without its files."""
-    given, published = dict(given or {}), {}
+    given = dict(given or {})
+    published = {}
     if 'model_type' not in given:
         published = read_json(file_beside(model_name, 'config.json'))
     model_type = (published | given).get('model_type')

@@ -41,7 +41,8 @@ class ModelBuilder:
     def of(cls, experiment: Experiment) -> 'ModelBuilder':
         """The builder of an experiment's model."""
         settings = experiment.settings
-        model, classes = experiment.section('model'), settings.scenario.classes
+        model = experiment.section('model')
+        classes = settings.scenario.classes
         return cls(model, classes, settings.seed, settings.load_from, settings.load_from_classes)
 
     def with_classes(self, count: int) -> 'ModelBuilder':
@@ -68,7 +69,8 @@ class ModelBuilder:
         model = self.architecture()
         model.init_weights()
         if self.load_from:
-            now, wider = model.state_dict(), self.architecture(extra_classes=1).state_dict()
+            now = model.state_dict()
+            wider = self.architecture(extra_classes=1).state_dict()
             rows = {key: len(wider[key]) - len(now[key]) for key in now if now[key].shape[:1] != wider[key].shape[:1]}
             weights = fetch_weights(self.load_from)
             if isinstance(model, HubDetector):
@@ -110,7 +112,9 @@ def grown_model(builder: ModelBuilder, detector: nn.Module, known: int) -> BaseM
     reseed(derive_seed(builder.seed, 'new classes', known))
     model = builder.architecture()
     model.init_weights()
-    old, new, added = detector.state_dict(), model.state_dict(), len(classes) - known
+    old = detector.state_dict()
+    new = model.state_dict()
+    added = len(classes) - known
     rows = {
         key: (len(new[key]) - len(old[key])) // added
         for key in new.keys() & old.keys()

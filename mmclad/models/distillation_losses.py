@@ -17,7 +17,8 @@ from mmclad.models.outputs import Outputs, Part, StageOutputs
 from mmclad.registry import DISTILLATION_LOSSES
 
 # A box is on an object from the first IoU, and on none below the second. In between, either answer stands.
-_ON, _OFF = 0.5, 0.3
+_ON = 0.5
+_OFF = 0.3
 __all__ = ['DistillationLoss']
 
 
@@ -46,8 +47,10 @@ def without_mistakes(
     )
     if not teacher.objectness:
         return student, teacher
-    sizes, device = [level.shape[2:] for level in teacher.objectness], teacher.objectness[0].device
-    objectness, deltas = [], []
+    sizes = [level.shape[2:] for level in teacher.objectness]
+    device = teacher.objectness[0].device
+    objectness = []
+    deltas = []
     for level, anchors in enumerate(detector.rpn_head.prior_generator.grid_priors(sizes, device=device)):
         wrong = _wrong_anchors(anchors, teacher.objectness[level], truths)
         objectness.append(student.objectness[level].detach().where(wrong, teacher.objectness[level]))
@@ -58,7 +61,8 @@ def without_mistakes(
 
 
 def _wrong_rois(teacher: StageOutputs, truths: Sequence[ImageLabels]) -> Tensor:
-    said, background = teacher.logits.argmax(1), teacher.logits.shape[1] - 1
+    said = teacher.logits.argmax(1)
+    background = teacher.logits.shape[1] - 1
     wrong = torch.zeros_like(said, dtype=torch.bool)
     for image, truth in enumerate(truths):
         rows = teacher.rois[:, 0] == image

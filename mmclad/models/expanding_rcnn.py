@@ -82,8 +82,6 @@ class ExpandingRCNN(TwoStageDetector):
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if (heads := state_dict.get(f'{prefix}domain_heads')) is not None:
             self._resize(max(heads.tolist(), default=0))
-            self.domains, self.domain_heads = (
-                self.domains.new_zeros(len(heads), 6),
-                self.domain_heads.new_zeros(len(heads)),
-            )
+            self.domains = self.domains.new_zeros(len(heads), 6)
+            self.domain_heads = self.domain_heads.new_zeros(len(heads))
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -47,7 +47,8 @@ def _level(channels: int, out_channels: int, in_stride: int, stride: int) -> nn.
     while in_stride > stride:
         layers += [LayerNorm2d(channels), nn.GELU()] if layers else []
         layers.append(nn.ConvTranspose2d(channels, channels // 2, 2, stride=2))
-        channels, in_stride = channels // 2, in_stride // 2
+        channels = channels // 2
+        in_stride = in_stride // 2
     return nn.Sequential(
         *layers,
         nn.Conv2d(channels, out_channels, 1, bias=False),
@@ -81,7 +82,8 @@ def fit_neck(model: dict[str, Any]) -> None:
         neck.update(pyramid)
         return
     if len(maps) > levels:
-        maps, model['backbone']['out_indices'] = maps[-levels:], tuple(backbone.out_indices[-levels:])
+        maps = maps[-levels:]
+        model['backbone']['out_indices'] = tuple(backbone.out_indices[-levels:])
     neck['in_channels'] = [level.shape[1] for level in maps]
 
     # A detector whose strides differ from its anchors' raises no error, but puts every box in the wrong place.

@@ -73,7 +73,8 @@ class Outputs:
 def roi_stages(detector: BaseDetector) -> list[tuple[nn.Module, BBoxHead]]:
     """The extractor and box head of each stage: one for Faster R-CNN, several for Cascade, none without a RoI head."""
     head = getattr(detector, 'roi_head', None)
-    extractors, box_heads = getattr(head, 'bbox_roi_extractor', None), getattr(head, 'bbox_head', None)
+    extractors = getattr(head, 'bbox_roi_extractor', None)
+    box_heads = getattr(head, 'bbox_head', None)
     if extractors is None or box_heads is None:
         return []
     return (
@@ -115,7 +116,8 @@ def _stage_outputs(box_head: nn.Module, rois: Tensor, given: Sequence[Tensor]) -
 @contextmanager
 def recording(detector: BaseDetector, parts: set[Part]) -> Iterator[Outputs]:
     """Fills the outputs, always with the backbone's, while the detector makes a forward pass."""
-    outputs, rois = Outputs(), []
+    outputs = Outputs()
+    rois = []
     with ExitStack() as hooks:
 
         def after(module: nn.Module, note: Any) -> None:

@@ -111,7 +111,8 @@ def load_detector(detector: nn.Module, weights: Weights, classes: Sequence[str],
     Args:
         class_rows: For each tensor that depends on the classes, how many rows it has per class.
     """
-    current, tensors = detector.state_dict(), dict(weights.tensors)
+    current = detector.state_dict()
+    tensors = dict(weights.tensors)
     for key in class_rows.keys() & tensors.keys():
         if tensors[key].shape[1:] != current[key].shape[1:]:
             continue

@@ -187,7 +187,9 @@ def file_beside(source: str, name: str) -> Path:
 
 def _from_hub(source: str, download: bool) -> Path | None:
     address = HubAddress.parse(source)
-    repository, file, revision = address.repository, address.file or _HUB_FILE, address.revision
+    repository = address.repository
+    file = address.file or _HUB_FILE
+    revision = address.revision
     try:
         cached = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
         if not download:

@@ -167,7 +167,8 @@ def over_seeds(title: str, track: str, variants: Sequence[Variant], has_gaps: bo
 def final_scores(title: str, variants: Sequence[Variant]) -> Comparison:
     """Each domain's or class's score after the last task, and for a detector their mean by each metric."""
     first = next(run for variant in variants for run in variant.runs)
-    columns, metrics = first.results['columns'], METRIC_NAMES if first.is_detection else ()
+    columns = first.results['columns']
+    metrics = METRIC_NAMES if first.is_detection else ()
 
     def row(results: dict[str, Any]) -> list[float | None]:
         last = dict(zip(results['columns'], results['matrix'][-1], strict=True))

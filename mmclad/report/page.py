@@ -59,9 +59,11 @@ def _progress(comparison: Comparison) -> Chart | None:
     """Each variant's mean on what it has learned so far, after each row."""
     if not (variants := [variant for variant in comparison.variants if variant.runs]):
         return None
-    series, row_names = {}, [variant.runs[0].results['rows'] for variant in variants]
+    series = {}
+    row_names = [variant.runs[0].results['rows'] for variant in variants]
     for variant in variants:
-        matrix, first = np.array([run.results['matrix'] for run in variant.runs], float), variant.runs[0].results
+        matrix = np.array([run.results['matrix'] for run in variant.runs], float)
+        first = variant.runs[0].results
         rows, columns = matrix.shape[1:]
         is_learned = np.arange(rows)[:, None] >= first_rows(columns, first.get('known') or columns)
         series[variant.name] = list(map(to_json, mean_of_defined(np.where(is_learned, matrix, np.nan)).mean(axis=0)))

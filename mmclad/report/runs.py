@@ -73,7 +73,8 @@ class FinishedRun:
         classes = self.results['classes']
         if self.is_detection:
             scores = self._precisions(resamples)
-            summary, final = summarise(mean_of_defined(scores), self.results['known']), scores[:, -1]
+            summary = summarise(mean_of_defined(scores), self.results['known'])
+            final = scores[:, -1]
             return Resampled(summary, dict(zip(classes, mean_of_defined(final.transpose(2, 0, 1)), strict=True)))
         rows = [read_json(self.folder.labels_file(row)) for row in range(len(self.results['rows']))]
         scores = resampled_accuracy(CropLabels(**read_json(self.folder.samples_file)), rows, len(classes), resamples)

@@ -26,15 +26,22 @@ from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import FrameStore, Record
 from mmclad.runs.results import evaluation_spec, read_gallery, read_points, read_predicted, read_truth
 
-WIDTH, HEIGHT = 520, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 34, 12, 28
+WIDTH = 520
+HEIGHT = 250
+_LEFT = 44
+_RIGHT = 34
+_TOP = 12
+_BOTTOM = 28
 _MOST_TICKS = 8
 Points = Sequence[tuple[float, float]]
 
 # An attribute with more values is a timestamp or an id, and is left to `mmclad test --by`.
-_MOST_VALUES, _MOST_KEYS, _MOST_CURVES = 12, 6, 8
+_MOST_VALUES = 12
+_MOST_KEYS = 6
+_MOST_CURVES = 8
 _RECALLS = np.linspace(0, 1, 51)
-_THUMBNAILS, _SIDE = 6, 128
+_THUMBNAILS = 6
+_SIDE = 128
 
 
 # MERGED: Lays out the page's line charts and colours its heat maps. The templates draw them.
@@ -108,7 +115,8 @@ def percent_chart(series: Mapping[str, tuple[Points, Points]]) -> Chart:
     """Lay out the points of each series before and after, on two axes from 0 to 100%. The points are fractions."""
 
     def placed(points: Points) -> list[tuple[float, float]]:
-        width, height = WIDTH - _LEFT - _RIGHT, HEIGHT - _TOP - _BOTTOM
+        width = WIDTH - _LEFT - _RIGHT
+        height = HEIGHT - _TOP - _BOTTOM
         return [(round(_LEFT + width * x, 1), round(_TOP + height * (1 - y), 1)) for x, y in points]
 
     lines = [
@@ -131,8 +139,11 @@ def continuous_section(folder: RunFolder, results: Mapping[str, Any]) -> dict[st
     """A curve and a table row for each domain. None for a run that was scored between its tasks alone."""
     if 'lowest' not in results['summary'] or not (points := read_points(folder)):
         return None
-    domains, task_steps, known = results['columns'], results['run']['steps'], results['known']
-    steps, starts = run_steps(points, task_steps), learned_at(points, known)
+    domains = results['columns']
+    task_steps = results['run']['steps']
+    known = results['known']
+    steps = run_steps(points, task_steps)
+    starts = learned_at(points, known)
     series = {name: [point.scores[column] for point in points] for column, name in enumerate(domains)}
     ends = [step for step, point in zip(steps, points, strict=True) if point.is_end]
     ticks = [(x_position(step, steps), str(step)) for step in ends]
@@ -171,7 +182,9 @@ class _Look:
 
     @classmethod
     def of(cls, matcher: SliceMatcher, parts: Sequence[Slice], spec: EvaluationSpec) -> '_Look':
-        slices, boxes, whole = [], [], matcher.match(Slice())
+        slices = []
+        boxes = []
+        whole = matcher.match(Slice())
         for matches in map(matcher.match, parts):
             by_class = class_precision(matches, spec.interpolation).mean(axis=0)
             counts = [found.objects.sum() for found in matches]
@@ -185,7 +198,8 @@ class _Look:
 
 def domain_sections(folder: RunFolder, results: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The values that the template ``domain.html`` shows, for each domain whose predictions the folder has."""
-    last, sections = len(results['rows']) - 1, []
+    last = len(results['rows']) - 1
+    sections = []
     for column, learned_in in enumerate(first_rows(len(results['columns']), results['known']).tolist()):
         # Before is when the domain was learned, or for the newest domain the row before that.
         rows = [min(learned_in, last - 1), last] if last else [last]
@@ -196,15 +210,19 @@ def domain_sections(folder: RunFolder, results: Mapping[str, Any]) -> list[dict[
 
 
 def _section(folder: RunFolder, results: Mapping[str, Any], column: int, rows: Sequence[int]) -> dict[str, Any]:
-    classes, spec, truth = results['classes'], evaluation_spec(results), read_truth(folder, column)
-    index, thresholds = AttributeIndex(truth.frames), iou_thresholds(spec.metric, classes, spec)
+    classes = results['classes']
+    spec = evaluation_spec(results)
+    truth = read_truth(folder, column)
+    index = AttributeIndex(truth.frames)
+    thresholds = iou_thresholds(spec.metric, classes, spec)
     keys = [key for key in index.keys if 1 < len(index.values(key)) <= _MOST_VALUES][:_MOST_KEYS]
     parts = [Slice(), *(part for key in (SIZE, *keys) for part in index.slices([key]))]
     looks = [
         _Look.of(SliceMatcher(read_predicted(folder, row, column, truth), index, thresholds), parts, spec)
         for row in rows
     ]
-    before, after = looks[0] if len(looks) > 1 else None, looks[-1]
+    before = looks[0] if len(looks) > 1 else None
+    after = looks[-1]
     boxes = after.boxes[0][1:]
     labels = np.flatnonzero(boxes).tolist()
     drawn = sorted(sorted(labels, key=lambda label: -boxes[label])[:_MOST_CURVES])
@@ -259,8 +277,12 @@ class Grid:
 
 def sections(run: FinishedRun, has_domains: bool) -> dict[str, Any]:
     """The values that the template ``run.html`` shows, with or without a close look at each domain."""
-    results, folder, kind = run.results, run.folder, RunKind.of(run.results)
-    rows, columns, matrix = results['rows'], results['columns'], results['matrix']
+    results = run.results
+    folder = run.folder
+    kind = RunKind.of(run.results)
+    rows = results['rows']
+    columns = results['columns']
+    matrix = results['matrix']
     starts = first_rows(len(columns), results.get('known', len(columns))).tolist()
     store = FrameStore(folder.memory, results['classes'])
     shown = dict(
@@ -289,7 +311,8 @@ def _gate(verdict: Verdict | None, name: str) -> dict[str, Any]:
 
 def _forgetting(results: dict[str, Any], starts: list[int]) -> Grid | None:
     """Each class's best score on a domain since that was learned, less its final one."""
-    classes, metric = results['classes'], results['metric']
+    classes = results['classes']
+    metric = results['metric']
     by_class = [[[cell['per_class'][name][metric] for name in classes] for cell in row] for row in results['scores']]
     scores = np.array(by_class, float)
     old = [column for column, start in enumerate(starts) if start < len(scores) - 1]
@@ -299,7 +322,9 @@ def _forgetting(results: dict[str, Any], starts: list[int]) -> Grid | None:
 
 
 def _stream_sections(results: dict[str, Any]) -> dict[str, Any]:
-    classes, scores, matrix = results['classes'], results['scores'], np.array(results['matrix'], float)
+    classes = results['classes']
+    scores = results['scores']
+    matrix = np.array(results['matrix'], float)
     domains = list(scores[-1]['per_domain'])
     by_domain = [[row['per_domain'][name]['mean_class_accuracy'] for name in domains] for row in scores]
     falls = [list(map(to_json, matrix[:-1].max(axis=0) - matrix[-1]))] if len(matrix) > 1 else None

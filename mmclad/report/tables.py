@@ -76,14 +76,17 @@ def results_text(results: Mapping[str, Any]) -> str:
     """A run's score matrix and its summary."""
     rows = [[name, *row] for name, row in zip(results['rows'], results['matrix'], strict=True)]
     rows += [[f'({name})', *row] for name, row in results.get('extra_rows', {}).items()]
-    summary, final = results['summary'], results['scores'][-1]
+    summary = results['summary']
+    final = results['scores'][-1]
     if results['track'] == 'detection':
-        figures, title = (*FIGURES, *STABILITY_FIGURES), 'final average by each metric'
+        figures = (*FIGURES, *STABILITY_FIGURES)
+        title = 'final average by each metric'
         others: dict[str, float | None] = {
             metric: _mean([cell and cell[metric] for cell in final]) for metric in METRIC_NAMES
         }
     else:
-        figures, title = ('amca', 'average', 'worst_drop'), 'final mean class accuracy by domain'
+        figures = ('amca', 'average', 'worst_drop')
+        title = 'final mean class accuracy by domain'
         others = {name: scores['mean_class_accuracy'] for name, scores in final['per_domain'].items()}
     ending = [_named({name: summary.get(name) for name in figures}), f'{title}: {_named(others)}']
     ending += [rules_text(results)] if RunKind.of(results).has_rules else []
@@ -103,7 +106,8 @@ def _named(figures: Mapping[str, float | None]) -> str:
 
 def rules_text(results: Mapping[str, Any]) -> str:
     """One line that says whether a run kept the challenge's rules."""
-    rules, benchmark = results['rules'], 'CLAD-D' if results['track'] == 'detection' else 'CLAD-C'
+    rules = results['rules']
+    benchmark = 'CLAD-D' if results['track'] == 'detection' else 'CLAD-C'
     if rules['broken']:
         verdict = f'not kept: {"; ".join(rules["broken"])}'
     elif rules['kept'] is None:
@@ -119,7 +123,8 @@ def rules_text(results: Mapping[str, Any]) -> str:
 
 def slices_text(results: Mapping[str, Any]) -> str:
     """A table for each key of ``test --by``, with each slice's mean and its classes."""
-    metric, classes = results['metric'], results['classes']
+    metric = results['metric']
+    classes = results['classes']
 
     def cell(scores: Mapping[str, Any]) -> str | None:
         return None if scores[metric] is None else f'{scores[metric]:.1f}{"?" if scores["too_small"] else " "}'

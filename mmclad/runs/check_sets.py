@@ -112,10 +112,12 @@ class CheckSet:
 def write_check_set(folder: RunFolder, column: int, check: CheckSet, settings: Settings) -> None:
     """Store a check set with what was found on it, and its images unless the run may keep none."""
     classes = settings.scenario.classes
-    store, records = FrameStore(folder.check, classes), []
+    store = FrameStore(folder.check, classes)
+    records = []
     for image in check.images:
         assert image.learned
-        record, (boxes, scores, labels) = store.check_record(image.frame), image.learned
+        record = store.check_record(image.frame)
+        (boxes, scores, labels) = image.learned
         if settings.keep_images:
             store.copy_in(image.frame, record)
         found = dict(boxes=boxes.tolist(), scores=scores.tolist(), classes=[classes[label] for label in labels])
@@ -127,7 +129,8 @@ def write_check_set(folder: RunFolder, column: int, check: CheckSet, settings: S
 
 def stored_check_set(folder: RunFolder, column: int, classes: Sequence[str]) -> CheckSet:
     """One check set as it is stored. Its images need not be there."""
-    content, store = read_json(folder.check_file(column)), FrameStore(folder.check, classes)
+    content = read_json(folder.check_file(column))
+    store = FrameStore(folder.check, classes)
     check_format(content, CHECK_FORMAT, folder.check_file(column))
     images = [CheckImage(store.frame(record), _detections(record['learned'], classes)) for record in content['images']]
     return CheckSet(content['name'], images, read_provenance(folder, column), content['rounds'])

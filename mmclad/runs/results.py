@@ -28,7 +28,8 @@ CONTINUOUS_FORMAT = 1
 # Files of format 1 have no number. Their images have no attributes, and each area is that of the box.
 TRUTH_FORMAT = 2
 GALLERY_FORMAT = 1
-_SHOWN, _SIDE = 24, 128
+_SHOWN = 24
+_SIDE = 128
 
 
 def matrix_results(track: str, scenario: ScenarioSpec, rows: Sequence[str], **figures: Any) -> dict[str, Any]:
@@ -75,7 +76,9 @@ def read_stored_scores(source: str, spec: EvaluationSpec, prefix: str) -> dict[s
                     f'The scores in {path} do not compare: their {key} is {results.get(key)}, not {wanted}.'
                 )
         return {name: cell[spec.metric] for name, cell in zip(results['columns'], results['scores'][-1], strict=True)}
-    content, start, end = read_json(path), f'{prefix}/', f'/{spec.metric}'
+    content = read_json(path)
+    start = f'{prefix}/'
+    end = f'/{spec.metric}'
     keys = [key for key in content if key.startswith(start) and key.endswith(end)] if isinstance(content, dict) else []
     if not keys:
         raise InputError(f'{path} has no score such as "{start}<domain>{end}". Give the JSON file that a test wrote.')
@@ -126,7 +129,8 @@ def read_predicted(folder: RunFolder, row: int, column: int, truth: FrameTable |
 
 def write_gallery(folder: RunFolder, splits: Sequence[Split], results: Mapping[str, Any]) -> None:
     """Store close-ups of the objects that fell furthest, taking from each domain in turn."""
-    rows, classes = results['rows'], results['classes']
+    rows = results['rows']
+    classes = results['classes']
     by_domain = []
     for column, (split, first) in enumerate(zip(splits, first_rows(len(splits), results['known']), strict=True)):
         if first < len(rows) - 1:

@@ -31,7 +31,8 @@ _PART_BASES = (
 )
 CONFIG_FORMAT = 1
 # JSON has neither tuples nor keys other than text, and MMDetection's parts tell the difference.
-_TUPLE, _PAIRS = '__tuple__', '__pairs__'
+_TUPLE = '__tuple__'
+_PAIRS = '__pairs__'
 
 
 # MERGED: Keeps a run's config from importing or calling code that the user has not asked for.
@@ -105,7 +106,8 @@ def read_config(path: Path) -> ConfigDict:
 
 def read_literal_config(path: Path) -> ConfigDict:
     """Read a Python config that only assigns plain values, as those in runs of format 1 do, without running it."""
-    config, line = {}, 1
+    config = {}
+    line = 1
     try:
         for statement in ast.parse(read_text(path)).body:
             line = statement.lineno

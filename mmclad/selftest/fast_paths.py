@@ -51,7 +51,8 @@ def check_compiling(runs: ShortRuns, workload: Workload) -> str:
 
 
 def _feature_gaps(fast: Any, plain: Any, batch: dict[str, Any]) -> dict[str, float]:
-    maps, gradients = [], []
+    maps = []
+    gradients = []
     for detector in (fast, plain):
         detector.eval()  # a compiled graph would drop other paths and neurons
         detector.backbone.training = detector.neck.training = True  # which is when they run compiled
@@ -77,7 +78,8 @@ def _head_gaps(fast: Any, plain: Any, features: list[Tensor], samples: list[Any]
         if shared < _LEAST_SHARED * max(len(corners), len(found)):
             raise MmcladError(f"Only {shared} of {len(corners)} proposals are among MMDetection's {len(found)}.")
 
-    terms, gradients = [], []
+    terms = []
+    gradients = []
     for detector, losses in ((fast, ours), (plain, theirs)):
         total, named = detector.parse_losses(losses)
         terms.append(named)

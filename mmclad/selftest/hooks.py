@@ -22,7 +22,8 @@ class WaitCountHook(Hook):
     priority = 'HIGHEST'
 
     def __init__(self, out: str) -> None:
-        self._out, self._counting = Path(out), ExitStack()
+        self._out = Path(out)
+        self._counting = ExitStack()
 
     def before_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
         if runner.iter == runner.max_iters - 1:

@@ -42,7 +42,8 @@ _STREAMS = [
 
 def check_methods(runs: ShortRuns, amp: bool) -> str:
     """Each method trains to finite weights, with the fast paths on."""
-    names, failures = set(), []
+    names = set()
+    failures = []
     for experiment in trials(runs, amp):
         tried = [method['type'] for method in experiment.config.methods]
         names.update(tried)
@@ -57,7 +58,8 @@ def check_methods(runs: ShortRuns, amp: bool) -> str:
 
 def trials(runs: ShortRuns, amp: bool) -> Iterator[Experiment]:
     """Between them they have every method but ``FeatureCache``, which needs a detector from the Hub."""
-    old, new = ['Pedestrian', 'Cyclist', 'Car'], ['Truck', 'Tram', 'Tricycle']
+    old = ['Pedestrian', 'Cyclist', 'Car']
+    new = ['Truck', 'Tram', 'Tricycle']
     tasks = [dict(name='old', classes=old), dict(name='new', classes=new)]
     yield runs.detection({'amp': amp, 'methods': _NEW_DOMAIN, **WITH_FOOTAGE})
     yield runs.detection({'amp': amp, 'methods': _NEW_CLASSES, 'scenario.tasks': tasks})

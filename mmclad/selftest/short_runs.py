@@ -82,7 +82,8 @@ class ShortRuns:
         return root
 
     def _experiment(self, config: str, options: Options) -> Experiment:
-        path, work_dir = PACKAGED_CONFIGS / f'{config}.py', mkdtemp(prefix='run-', dir=self.folder)
+        path = PACKAGED_CONFIGS / f'{config}.py'
+        work_dir = mkdtemp(prefix='run-', dir=self.folder)
         options = {'work_dir': work_dir, 'tuning': _TUNING, **options}
         return experiment_of(copy.deepcopy(_read_once(path)), path, copy.deepcopy(options))
 

@@ -52,12 +52,14 @@ class _Transfers(TorchFunctionMode):
     """
 
     def __init__(self, model: nn.Module, waits: Counter[str]) -> None:
-        self._on_device, self._waits = WeakIdKeyDictionary(), waits
+        self._on_device = WeakIdKeyDictionary()
+        self._waits = waits
         self._place([*model.parameters(), *model.buffers()])
         self.is_device_call = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, '__name__', ''), kwargs or {}
+        name = getattr(func, '__name__', '')
+        kwargs = kwargs or {}
         leaves = tree_leaves((args, kwargs))
         self.is_device_call = any(isinstance(leaf, torch.device) or self._has(leaf) for leaf in leaves)
         result = func(*args, **kwargs)
@@ -98,7 +100,8 @@ class _DataDependence(TorchDispatchMode):
 
     def __init__(self, transfers: _Transfers, waits: Counter[str]) -> None:
         super().__init__()
-        self._transfers, self._waits = transfers, waits
+        self._transfers = transfers
+        self._waits = waits
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__

@@ -32,7 +32,8 @@ class Workload:
     @classmethod
     def full_size(cls) -> 'Workload':
         """Faster R-CNN R50 and Cascade Swin-T, on images as CLAD-D's recipes resize them."""
-        folder, names = PACKAGED_CONFIGS / '_base_' / 'models', ('faster-rcnn_r50', 'cascade-rcnn_swin-t')
+        folder = PACKAGED_CONFIGS / '_base_' / 'models'
+        names = ('faster-rcnn_r50', 'cascade-rcnn_swin-t')
         return cls({name: read_config(folder / f'{name}.py').model for name in names})
 
 
@@ -50,7 +51,9 @@ def plain_detector(runs: ShortRuns, model: Any = None) -> Iterator[Any]:
 
 def random_batch(images: Sequence[tuple[tuple[int, int], int, int]], seed: int = 0) -> dict[str, Any]:
     """A batch as the loader gives it. An image is its width and height, and how many objects and crowds it has."""
-    random, inputs, samples = torch.Generator().manual_seed(seed), [], []
+    random = torch.Generator().manual_seed(seed)
+    inputs = []
+    samples = []
 
     def boxes(size: tuple[int, int], count: int, largest: float) -> InstanceData:
         sides = torch.tensor(size) * largest * (0.1 + 0.9 * torch.rand(count, 2, generator=random))

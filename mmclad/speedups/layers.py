@@ -133,8 +133,10 @@ def _taps(start: Tensor, end: Tensor, size: int, bins: int, sampling_ratio: int)
     shares = ((sample < samples) & (places >= -1) & (places <= size)) / samples.clamp(min=1)
 
     places = places.clamp(0, size - 1)
-    before, first = places.long(), places.amin(2, keepdim=True).long()
-    offsets, past = (before - first) * (shares > 0), places - before
+    before = places.long()
+    first = places.amin(2, keepdim=True).long()
+    offsets = (before - first) * (shares > 0)
+    past = places - before
     weights = places.new_zeros(len(start), bins, int(offsets.max()) + 2)
     weights.scatter_add_(2, offsets, shares * (1 - past)).scatter_add_(2, offsets + 1, shares * past)
     return first + torch.arange(weights.shape[2]), weights

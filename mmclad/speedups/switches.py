@@ -24,7 +24,8 @@ from mmclad.speedups.rcnn.detector import batch_training_step
 
 Label = TypeVar('Label')
 _Reading = Callable[[], dict[str, float]]
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 _FUSABLE = ('Adam', 'AdamW')
 
 
@@ -53,13 +54,15 @@ class LossReader(Generic[Label]):
         The first call has none before it, so it gives back what it was handed.
         """
         current = label, _start_copying(losses)
-        (label, finish), self._waiting = self._waiting or current, current if self._is_late else None
+        (label, finish) = self._waiting or current
+        self._waiting = current if self._is_late else None
         return label, finish()
 
 
 def _start_copying(losses: dict[str, Tensor]) -> _Reading:
     values = torch.stack([value.detach().float() for value in losses.values()])
-    names, copied = list(losses), values.to('cpu', non_blocking=True)
+    names = list(losses)
+    copied = values.to('cpu', non_blocking=True)
     arrival = torch.cuda.current_stream().record_event() if values.is_cuda else None
 
     def finish() -> dict[str, float]:

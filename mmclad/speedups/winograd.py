@@ -51,7 +51,8 @@ def _tiles(maps: Tensor, matrix: Tensor, margin: int) -> Tensor:
     """The 4x4 tiles with their margins, transformed: by place in a tile, tile and channel."""
     _, channels, height, width = maps.shape
     padding = 0, 0, margin, margin + -width % 4, margin, margin + -height % 4
-    padded, side = functional.pad(maps.permute(0, 2, 3, 1), padding).contiguous(), 4 + 2 * margin
+    padded = functional.pad(maps.permute(0, 2, 3, 1), padding).contiguous()
+    side = 4 + 2 * margin
     tiles = padded.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3)
     return _both_axes(matrix, tiles).view(36, -1, channels)
 

@@ -27,7 +27,10 @@ from mmclad.files.outputs import Output
 logger = logging.getLogger(__name__)
 
 FRAME_LIST = Path(__file__).with_suffix('.csv')
-_SOURCE_SIZE, _SIZE, _SCALE, _JPEG_QUALITY = (1280, 720), (640, 360), 0.5, 80
+_SOURCE_SIZE = (1280, 720)
+_SIZE = (640, 360)
+_SCALE = 0.5
+_JPEG_QUALITY = 80
 _CLASSES = ('person', 'rider', 'car', 'truck', 'bus', 'bike', 'motor')
 _NAMES_OF_2020 = dict(pedestrian='person', bicycle='bike', motorcycle='motor')
 _TAGS = ('timeofday', 'weather', 'scene')
@@ -169,5 +172,6 @@ def _boxes(frame: Frame, classes: Sequence[str]) -> Iterator[dict[str, Any]]:
     (frame,) = repaired([frame.of_size(_SOURCE_SIZE)], np.arange(len(classes)), len(classes), Counter())
     for box, label, is_crowd in zip(frame.boxes.tolist(), frame.labels, frame.crowd, strict=True):
         if classes[label] in _CLASSES:
-            scaled, category = [round(side * _SCALE, 2) for side in box], _CLASSES.index(classes[label]) + 1
+            scaled = [round(side * _SCALE, 2) for side in box]
+            category = _CLASSES.index(classes[label]) + 1
             yield dict(category_id=category, bbox=scaled, area=round(scaled[2] * scaled[3], 2), iscrowd=int(is_crowd))

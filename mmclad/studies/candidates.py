@@ -36,7 +36,8 @@ def parse_grid(words: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _split(text: str) -> Iterator[str]:
-    depth, value = 0, ''
+    depth = 0
+    value = ''
     for token in _TOKEN.findall(text):
         depth += (token in '([{') - (token in ')]}')
         if token == ',' and not depth:

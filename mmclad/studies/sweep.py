@@ -125,7 +125,9 @@ class SweepRun:
 
     def __init__(self, candidate: Candidate, seed: int, split: str, root: Path) -> None:
         """Refuses a folder that holds a user's files, or a run of another config, code or labels."""
-        self.candidate, self.seed, self.split = candidate, seed, split
+        self.candidate = candidate
+        self.seed = seed
+        self.split = split
         self.name = (candidate.folder / (f'{split}-seed{seed}' if candidate.values else f'seed{seed}')).as_posix()
         self.folder = RunFolder(root / self.name)
         self.folder.check_is_ours()
@@ -182,7 +184,8 @@ class Scheduler:
     """Starts each run in a process of its own. All that it knows of earlier calls is in the run folders."""
 
     def __init__(self, workers: Workers, imports: Sequence[str]) -> None:
-        self._workers, self._imports = workers, imports
+        self._workers = workers
+        self._imports = imports
         self._by_first_task: dict[str, list[SweepRun]] = defaultdict(list)
         self._running: dict[SweepRun, tuple[Job, int, int]] = {}  # with its slot, and where its output starts
 

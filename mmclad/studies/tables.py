@@ -50,7 +50,9 @@ def write_tables(studies: Sequence[Study], output: Output) -> list[Comparison]:
     by_scenario: dict[str, list[Study]] = defaultdict(list)
     for study in studies:
         by_scenario[_scenario(study.candidates[0])].append(study)
-    results, grids, finals = [], [], []
+    results = []
+    grids = []
+    finals = []
     for group in by_scenario.values():
         track = 'classification' if group[0].candidates[0].experiment.settings.stream else 'detection'
         variants = list(map(_result, group))
@@ -73,7 +75,8 @@ def write_tables(studies: Sequence[Study], output: Output) -> list[Comparison]:
 def _scenario(candidate: Candidate) -> str:
     """Configs that agree in this share a table."""
     settings = candidate.experiment.settings
-    scenario, evaluation = settings.scenario, settings.evaluation
+    scenario = settings.scenario
+    evaluation = settings.evaluation
     tasks = sorted(task.name for task in scenario.ordered_tasks) if settings.stream is None else None
     return repr((tasks, scenario.classes, scenario.origin, settings.limit, evaluation.metric, evaluation.split))
 

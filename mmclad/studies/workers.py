@@ -57,7 +57,9 @@ class Workers:
 
     def slots(self, runs: int) -> list[dict[str, str]]:
         """The environment variables of each process that may run at one time."""
-        cores, threads, gpus = usable_cores(), os.environ.get('OMP_NUM_THREADS', ''), free_gpus()
+        cores = usable_cores()
+        threads = os.environ.get('OMP_NUM_THREADS', '')
+        gpus = free_gpus()
         memory = os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE')
         fitting = min(cores // max(int(threads) if threads.isdecimal() else 1, 1), memory // _BYTES_A_RUN)
         count = min(self._jobs or len(gpus) or max(fitting, 1), runs)

@@ -87,7 +87,8 @@ class StreamingLDA(_SolvedHead):
         self._sums['products'].addmm_(features.T, features)
 
     def test_head(self) -> dict[str, Tensor]:
-        (counts, features, products), means = self._sums.values(), self._class_means()
+        (counts, features, products) = self._sums.values()
+        means = self._class_means()
         covariance = (1 - self._shrinkage) * (products - features.T @ means) / counts.sum()
         covariance.diagonal().add_(self._shrinkage)
         return self._nearest_mean_head(torch.linalg.solve(covariance, means.T).T)
@@ -106,7 +107,8 @@ class AnalyticHead(_SolvedHead):
 
     @validate_call
     def __init__(self, ridge: PositiveFloat = 1.0, rare_bonus: NonNegativeFloat = 0) -> None:
-        self._ridge, self._rare_bonus = ridge, rare_bonus
+        self._ridge = ridge
+        self._rare_bonus = rare_bonus
 
     def _more_sums(self, classes: int, width: int) -> dict[str, tuple[int, ...]]:
         # Each class keeps its own products, since its weight changes with every sample that it gets.
@@ -154,12 +156,15 @@ class CWR(StreamMethod):
 
     def end_segment(self) -> None:
         self._consolidated = self.test_head()['weight']
-        self._past, self._current = self._past + self._current, torch.zeros_like(self._current)
+        self._past = self._past + self._current
+        self._current = torch.zeros_like(self._current)
 
     def test_head(self) -> dict[str, Tensor]:
         """The consolidated head as it would be if the segment ended now."""
-        blended, present = self._consolidated.clone(), self._current > 0
-        trained, weight = self._head[present], (self._past[present] / self._current[present]).sqrt()[:, None]
+        blended = self._consolidated.clone()
+        present = self._current > 0
+        trained = self._head[present]
+        weight = (self._past[present] / self._current[present]).sqrt()[:, None]
         blended[present] = (blended[present] * weight + trained - trained.mean()) / (weight + 1)
         return dict(weight=blended)
 

@@ -42,7 +42,9 @@ class BalancedFocal(StreamMethod):
 
     @validate_call
     def __init__(self, alpha: PositiveFloat = 0.5, gamma: NonNegativeFloat = 0, beta: Fraction = 0.81) -> None:
-        self._alpha, self._gamma, self._beta = alpha, gamma, beta
+        self._alpha = alpha
+        self._gamma = gamma
+        self._beta = beta
 
     def losses(self, batch: StreamBatch) -> dict[str, Tensor]:
         surprise = functional.cross_entropy(batch.logits, batch.labels, reduction='none')
@@ -57,12 +59,14 @@ class Contrastive(StreamMethod):
 
     @validate_call
     def __init__(self, weight: NonNegativeFloat = 0.3, margin: PositiveFloat = 1) -> None:
-        self._weight, self._margin = weight, margin
+        self._weight = weight
+        self._margin = margin
 
     def losses(self, batch: StreamBatch) -> dict[str, Tensor]:
         cosines, same, different = _pairs(batch)
         distances = (2 - 2 * cosines).clamp(min=1e-12).sqrt()
-        pulls, pushes = distances[same], (self._margin - distances[different]).relu()
+        pulls = distances[same]
+        pushes = (self._margin - distances[different]).relu()
         return dict(contrastive=self._weight * (_mean_of_active(pulls) + _mean_of_active(pushes)))
 
 
@@ -72,7 +76,8 @@ class SupervisedContrastive(StreamMethod):
 
     @validate_call
     def __init__(self, weight: NonNegativeFloat = 0.1, temperature: PositiveFloat = 0.1) -> None:
-        self._weight, self._temperature = weight, temperature
+        self._weight = weight
+        self._temperature = temperature
 
     def losses(self, batch: StreamBatch) -> dict[str, Tensor]:
         cosines, same, different = _pairs(batch)
@@ -162,10 +167,12 @@ class DERPP(StoredLogits):
 
     @validate_call
     def __init__(self, alpha: NonNegativeFloat = 0.1, beta: NonNegativeFloat = 0.5) -> None:
-        self._alpha, self._beta = alpha, beta
+        self._alpha = alpha
+        self._beta = beta
 
     def losses(self, batch: StreamBatch) -> dict[str, Tensor]:
-        step, zero = batch.step, batch.logits.new_zeros(())
+        step = batch.step
+        zero = batch.logits.new_zeros(())
         new = _cross_entropy(batch.logits[step.is_new], batch.labels[step.is_new])
         if not step.replayed:
             return dict(new=new, replayed=zero, distill_logits=zero)
@@ -201,7 +208,8 @@ class LogitDistillation(StoredLogits):
         temperature: PositiveFloat = 0.5,
         weights: tuple[tuple[NonNegativeInt, NonNegativeFloat], ...] = ((0, 1.0),),
     ) -> None:
-        self._temperature, self._weights = temperature, sorted(weights, reverse=True)
+        self._temperature = temperature
+        self._weights = sorted(weights, reverse=True)
 
     def losses(self, batch: StreamBatch) -> dict[str, Tensor]:
         weight = next((weight for first, weight in self._weights if batch.number >= first), 0)
@@ -221,9 +229,12 @@ class LwF(StreamMethod):
     def __init__(
         self, weight: NonNegativeFloat = 1, temperature: PositiveFloat = 2, every: PositiveInt | None = None
     ) -> None:
-        self._weight, self._temperature, self._every = weight, temperature, every
+        self._weight = weight
+        self._temperature = temperature
+        self._every = every
         self.uses_boundaries = every is None
-        self._batches, self._has_learned = 0, False
+        self._batches = 0
+        self._has_learned = False
 
     def setup(self) -> None:
         self._teacher = self._frozen_copy()  # made now, so that its parameters are counted before training starts
@@ -240,14 +251,16 @@ class LwF(StreamMethod):
             self.end_segment()
 
     def end_segment(self) -> None:
-        self._teacher, self._has_learned = self._frozen_copy(), True
+        self._teacher = self._frozen_copy()
+        self._has_learned = True
 
     def state_dict(self) -> dict[str, Any]:
         return dict(teacher=cpu_state(self._teacher), batches=self._batches, has_learned=self._has_learned)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._teacher.load_state_dict(state['teacher'])
-        self._batches, self._has_learned = state['batches'], state['has_learned']
+        self._batches = state['batches']
+        self._has_learned = state['has_learned']
 
     def _frozen_copy(self) -> Classifier:
         return copy.deepcopy(self.run.model).requires_grad_(False).eval()

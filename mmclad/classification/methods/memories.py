@@ -93,7 +93,8 @@ class ClassReservoirs(StreamMethod):
 
     @validate_call
     def __init__(self, per_class: PositiveInt = 100, per_batch: PositiveInt = 5) -> None:
-        self._per_class, self._per_batch = per_class, per_batch
+        self._per_class = per_class
+        self._per_batch = per_batch
         self._segment = 1
         self._queue: list[Sample] = []
 
@@ -116,7 +117,8 @@ class ClassReservoirs(StreamMethod):
         if len(self._queue) < self._per_batch:
             everything = [sample for held in self._held for sample in held]
             self._queue += _draw(everything, len(everything))
-        drawn, self._queue = self._queue[: self._per_batch], self._queue[self._per_batch :]
+        drawn = self._queue[: self._per_batch]
+        self._queue = self._queue[self._per_batch :]
         return drawn
 
     def remember(self, arrived: list[Sample]) -> None:
@@ -126,14 +128,17 @@ class ClassReservoirs(StreamMethod):
     def end_segment(self) -> None:
         pairs = zip(self._held, self._aside.held, strict=True)
         self._held = [_draw(old, self._per_class - len(new)) + new for old, new in pairs]
-        self._aside, self._queue = _ByClass(len(self._held)), []
+        self._aside = _ByClass(len(self._held))
+        self._queue = []
         self._segment += 1
 
     def state_dict(self) -> dict[str, Any]:
         return dict(segment=self._segment, held=self._held, queue=self._queue, aside=vars(self._aside))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._segment, self._held, self._queue = state['segment'], state['held'], state['queue']
+        self._segment = state['segment']
+        self._held = state['held']
+        self._queue = state['queue']
         vars(self._aside).update(state['aside'])
 
 
@@ -141,7 +146,8 @@ class _OneBuffer(StreamMethod):
     """Adds ``per_batch`` samples to each step, drawn evenly from all that it holds or, if ``balanced``, by class."""
 
     def __init__(self, capacity: int, per_batch: int, balanced: bool = False) -> None:
-        self.memory_size, self._per_batch = capacity, per_batch
+        self.memory_size = capacity
+        self._per_batch = per_batch
         self._draw = _draw_balanced if balanced else _draw
         self._held: list[Sample] = []
 
@@ -225,7 +231,9 @@ class UncertaintyMemory(_OneBuffer):
         balanced: bool = False,
     ) -> None:
         super().__init__(capacity, per_batch, balanced)
-        self._admitted, self._sign, self._views = admitted, -1 if entropy == 'highest' else 1, views
+        self._admitted = admitted
+        self._sign = -1 if entropy == 'highest' else 1
+        self._views = views
 
     def observe(self, batch: StreamBatch) -> None:
         entropies = torch.special.entr(batch.logits.softmax(1)).sum(1).cpu()

@@ -78,7 +78,9 @@ class _Objects:
     """The objects of all frames so far, in columns."""
 
     def __init__(self) -> None:
-        self.corners, self.labels, self.crowd = array('d'), array('q'), bytearray()
+        self.corners = array('d')
+        self.labels = array('q')
+        self.crowd = bytearray()
         self.classes: dict[str, int] = {}
         self.scored = self.shapeless = 0
         self._label_of = cache(lambda category: self.classes.setdefault(normalize_name(category), len(self.classes)))
@@ -136,14 +138,17 @@ def _frame_records(content: Any, path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _image_name(record: dict[str, Any]) -> str:
-    name, video = str(record['name']).strip(), record.get('videoName') or record.get('video_name')
+    name = str(record['name']).strip()
+    video = record.get('videoName') or record.get('video_name')
     name += '' if name[name.rfind('.') :].lower() in IMAGE_SUFFIXES else '.jpg'
     return f'{video}/{name}' if video else name
 
 
 def bdd_table(contents: Iterable[tuple[Path, Any]], locate: Locate) -> FrameTable:
     """The frames of some files, each given with its content or outline, which loses its labels."""
-    objects, records, bounds = _Objects(), [], [0]
+    objects = _Objects()
+    records = []
+    bounds = [0]
     for path, content in contents:
         for record in _frame_records(content, path):
             try:
@@ -164,7 +169,8 @@ def bdd_table(contents: Iterable[tuple[Path, Any]], locate: Locate) -> FrameTabl
     boxes[:, 2:] -= boxes[:, :2]
     boxes[:, :2] += np.minimum(boxes[:, 2:], 0)  # the corners may be in the order in which they were dragged
     np.abs(boxes[:, 2:], out=boxes[:, 2:])
-    labels, crowd = np.frombuffer(objects.labels, np.int64), np.frombuffer(objects.crowd, bool)
+    labels = np.frombuffer(objects.labels, np.int64)
+    crowd = np.frombuffer(objects.crowd, bool)
     parts = zip(locate([name for name, *_ in records]), records, starmap(slice, pairwise(bounds)), strict=True)
     frames = [
         Frame(number, image, size, attributes, boxes[rows], labels[rows], crowd[rows], tracks)

@@ -31,7 +31,8 @@ from mmclad.errors import InputError
 from mmclad.files import portable_path, without_collection
 
 # Detectron2's values of bbox_mode.
-_CORNERS_MODE, _SIDES_MODE = '0', '1'
+_CORNERS_MODE = '0'
+_SIDES_MODE = '1'
 # What people call the attribute that marks a crowd in CVAT.
 CROWD_ATTRIBUTES = ('iscrowd', 'is_crowd', 'crowd', 'ignore', 'difficult')
 _NO_TRACK = (None, -1)
@@ -136,7 +137,8 @@ def has_blank_box(boxes: np.ndarray) -> bool:
 def _columns(annotations: Records, images: Mapping[str, int], categories: Mapping[str, int]) -> Columns:
     owners = annotations.references('image_id', images, 'its images')
     labels = annotations.references('category_id', categories, 'its categories')
-    boxes, crowd = annotation_boxes(annotations), np.zeros(len(owners), bool)
+    boxes = annotation_boxes(annotations)
+    crowd = np.zeros(len(owners), bool)
     for key in annotations.keys & {'iscrowd', 'ignore'}:
         crowd |= np.array([is_set(record.get(key)) for record in annotations.records], bool)
     for index in np.flatnonzero(crowd) if 'occluded' in annotations.attribute_keys else ():
@@ -144,7 +146,8 @@ def _columns(annotations: Records, images: Mapping[str, int], categories: Mappin
     stated = [record.get('area') or 0 for record in annotations.records]
     if (areas := finite_array(stated, (len(stated),))) is None:
         areas = np.array([finite_array(area, ()) or 0 for area in stated], float)
-    scores, tracks = _field(annotations, 'score', 'confidence'), _field(annotations, 'track_id', 'instance_id')
+    scores = _field(annotations, 'score', 'confidence')
+    tracks = _field(annotations, 'track_id', 'instance_id')
     return Columns(owners, labels, boxes, areas, crowd, _are_scored(scores), _tracks(tracks))
 
 
@@ -234,7 +237,8 @@ def coco_table(content: Any, path: Path, locate: Locate) -> FrameTable:
     if not isinstance(content, dict) or 'images' not in content:
         raise InputError(f'{path} is not a COCO annotation file, which has "images", "annotations" and "categories".')
     images, categories = (Records(content.get(key) or [], path, key) for key in ('images', 'categories'))
-    positions, annotations = (images.positions(), categories.positions()), content.pop('annotations', None)
+    positions = (images.positions(), categories.positions())
+    annotations = content.pop('annotations', None)
     size = len(annotations) if isinstance(annotations, Raw) else 0
     with in_background(partial(read_columns, annotations, path, *positions), size) as decoded:
         paths = locate([str(image.get('file_name') or image.get('coco_url') or '') for image in images.records])
@@ -249,7 +253,8 @@ def coco_table(content: Any, path: Path, locate: Locate) -> FrameTable:
         by_image = np.argsort(columns.owners, kind='stable')
         columns = Columns(*(column.take(by_image, axis=0) for column in columns))
     owners, labels, boxes, areas, crowd, is_scored, tracks = columns
-    bounds, has_tracks = np.searchsorted(owners, np.arange(len(images.records) + 1)).tolist(), tracks.astype(bool).any()
+    bounds = np.searchsorted(owners, np.arange(len(images.records) + 1)).tolist()
+    has_tracks = tracks.astype(bool).any()
     # Tools that do not work an area out leave it out or write 0, and the box's then counts.
     areas = np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3])
     frames = [
@@ -312,7 +317,8 @@ def refuse_results(content: Any, path: Path) -> None:
 
 def to_coco(frames: Sequence[Frame], classes: Sequence[str], category_ids: Sequence[ImageId]) -> dict[str, Any]:
     """The content of a COCO annotation file for these frames."""
-    images, annotations = [], []
+    images = []
+    annotations = []
     for frame in frames:
         size = dict(width=frame.size[0], height=frame.size[1]) if frame.size else {}
         images.append(dict(id=frame.id, file_name=frame.path.name, **size, attributes=scene_attributes(frame)))

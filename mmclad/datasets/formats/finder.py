@@ -35,7 +35,8 @@ def split_named(text: str) -> SplitName | None:
 
 def files_under(root: Path) -> Iterator[Path]:
     """In a fixed order, through links, and without the hidden files that archivers and editors leave."""
-    seen, count = set(), 0
+    seen = set()
+    count = 0
     for folder, folders, names in os.walk(root, followlinks=True):
         parent = Path(folder)
         if (real := parent.resolve()) in seen:
@@ -57,7 +58,9 @@ class ImageFinder:
     """Finds the images that labels name: from ``base``, near the labels, or by how paths under ``root`` end."""
 
     def __init__(self, base: Path, root: Path, labels: Path) -> None:
-        self.base, self.root, self._labels = base, root, labels
+        self.base = base
+        self.root = root
+        self._labels = labels
         self._splits: dict[Path, SplitName | None] = {}
 
     def __call__(self, written: Sequence[str]) -> list[Path]:
@@ -95,7 +98,8 @@ class ImageFinder:
         Splits often reuse names, so if the file's split has a folder of images, those of other splits are not taken.
         """
         name = portable_path(written) if written else file.absolute().with_suffix('.jpg')
-        parts, split = path_parts(name), self._split_of(file.parent)
+        parts = path_parts(name)
+        split = self._split_of(file.parent)
         is_split_kept = split is not None and split in self._image_splits
         for start in range(len(parts) - least_parts + 1):
             found = self._by_ending.get(parts[start:], ())
@@ -123,7 +127,8 @@ class ImageFinder:
 
     @cached_property
     def _by_ending(self) -> dict[tuple[str, ...], list[Path]]:
-        index, depth = defaultdict(list), len(self.root.parts)
+        index = defaultdict(list)
+        depth = len(self.root.parts)
         for path in self._images:
             parts = path_parts(path)[depth:]
             for start in range(len(parts)):

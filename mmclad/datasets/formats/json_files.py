@@ -42,7 +42,8 @@ def json_sets(folder: Path, files: Sequence[Path]) -> list[LabelSet]:
     pieces = [file for file, kind in kinds.items() if kind == 'piece' or (kind == 'empty' and file.parent in folders)]
     wholes = [file for file, kind in kinds.items() if kind == 'whole']
     if len(pieces) == 1 or all(split_named(file.name) for file in pieces):  # as train.json and val.json
-        wholes, pieces = wholes + pieces, []
+        wholes = wholes + pieces
+        pieces = []
     names = {file: os.path.relpath(file, folder) for file in wholes}
     splits = splits_named(names.values())
     return [

@@ -19,7 +19,9 @@ from mmclad.datasets.frames import Frame, FrameTable
 # Some tools keep the spaces in a class name. A tracking row starts with its frame and track.
 _ROW = re.compile(r'(?:(\d+)\s+(-?\d+)\s+)?([^\W\d][^:]*?)\s+([-+.\d].*)')
 # After the name come truncation, occlusion, alpha and the box, then seven numbers of the 3D box, then a score.
-_WITHOUT_3D, _WITH_3D, _WITH_SCORE = 7, 14, 15
+_WITHOUT_3D = 7
+_WITH_3D = 14
+_WITH_SCORE = 15
 
 
 class Row(NamedTuple):

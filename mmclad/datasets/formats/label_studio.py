@@ -103,7 +103,8 @@ def _stated_size(result: dict[str, Any]) -> Size | None:
 
 def _box(shape: dict[str, Any], size: Size) -> tuple[Box, float] | None:
     """A shape's box and reach. It is turned in pixels, since a percentage is longer along one axis than the other."""
-    across, down = size[0] / 100, size[1] / 100
+    across = size[0] / 100
+    down = size[1] / 100
     if 'rle' in shape:
         box = brush_box(shape['rle'], size[0])
         return box and (box, max((box[0] + box[2]) / across, (box[1] + box[3]) / down))
@@ -122,12 +123,19 @@ def _box(shape: dict[str, Any], size: Size) -> tuple[Box, float] | None:
         raise ValueError(f'{", ".join(keys)} must be numbers')
     cos, sin = cos_sin(shape['rotation']) if shape.get('rotation') else (1, 0)
     reach = max(x + width, y + height) if cos == 1 and not is_ellipse else max(written)
-    x, y, width, height = x * across, y * down, width * across, height * down
+    x = x * across
+    y = y * down
+    width = width * across
+    height = height * down
     if is_ellipse:  # x and y are its centre
         return ellipse_box(x, y, width, height, shape.get('rotation') or 0), reach
     # A rectangle turns clockwise about its top left corner. These are the steps along its two sides.
-    top_x, top_y, side_x, side_y = width * cos, width * sin, -height * sin, height * cos
-    left, top = x + min(top_x, 0) + min(side_x, 0), y + min(top_y, 0) + min(side_y, 0)
+    top_x = width * cos
+    top_y = width * sin
+    side_x = -height * sin
+    side_y = height * cos
+    left = x + min(top_x, 0) + min(side_x, 0)
+    top = y + min(top_y, 0) + min(side_y, 0)
     return (left, top, abs(top_x) + abs(side_x), abs(top_y) + abs(side_y)), reach
 
 
@@ -176,9 +184,11 @@ def label_studio_table(contents: Iterable[tuple[Path, Any]], finder: ImageFinder
     chosen = {name: found for name, found in (predictions if is_predicted else annotations).items() if found}
     counts = Counter(unlabelled=len(tasks) - len(chosen), several=sum(len(found) > 1 for found in chosen.values()))
     labels: dict[str, int] = {}
-    frames, all_regions = [], []
+    frames = []
+    all_regions = []
     for number, (name, image) in enumerate(zip(chosen, _images(list(chosen), finder), strict=True), 1):
-        (path, task), header = tasks[name], read_header(image)
+        (path, task) = tasks[name]
+        header = read_header(image)
         results = max(reversed(chosen[name]), key=_merit)['result']
         try:
             regions, size, skipped = regions_of(results, header.size if header else None)

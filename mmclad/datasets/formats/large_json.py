@@ -51,7 +51,9 @@ def batches(text: bytes | Raw, plain: msgspec.json.Decoder[Any]) -> Iterator[tup
     """
     if not (whole := _LIST.fullmatch(view := memoryview(text))):
         raise msgspec.DecodeError('not a list')
-    (start, end), index, size = whole.span(1), 0, _BATCH_BYTES
+    (start, end) = whole.span(1)
+    index = 0
+    size = _BATCH_BYTES
     while start <= end:
         cut = _BETWEEN_OBJECTS.search(view, start + size, end)
         stop = cut.end() - 1 if cut else end
@@ -64,7 +66,9 @@ def batches(text: bytes | Raw, plain: msgspec.json.Decoder[Any]) -> Iterator[tup
             size *= 2  # the cut fell inside a record, and left a bracket or a string open
             continue
         yield index, records, batch
-        start, index, size = stop + 1, index + count, _BATCH_BYTES
+        start = stop + 1
+        index = index + count
+        size = _BATCH_BYTES
 
 
 def _plain_records(batch: bytes, plain: msgspec.json.Decoder[Any]) -> tuple[list[Any] | None, int]:

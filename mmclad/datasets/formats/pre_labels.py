@@ -15,8 +15,11 @@ from mmclad.errors import InputError, listing
 from mmclad.files import MAX_JSON_BYTES, read_bytes, write_bytes
 from mmclad.files.scratch import cache_folder
 
-IMAGES, ANNOTATIONS = 'images', 'annotations.json'
-CVAT_LABELS, STUDIO_CONFIG, STUDIO_TASKS = 'cvat-labels.json', 'label-studio-config.xml', 'label-studio-tasks.json'
+IMAGES = 'images'
+ANNOTATIONS = 'annotations.json'
+CVAT_LABELS = 'cvat-labels.json'
+STUDIO_CONFIG = 'label-studio-config.xml'
+STUDIO_TASKS = 'label-studio-tasks.json'
 NAMES = (IMAGES, ANNOTATIONS, CVAT_LABELS, STUDIO_CONFIG, STUDIO_TASKS)
 DESCRIPTION = 'Pre-labels by mmclad select'
 _REMEMBERED_SELECTIONS = 20

@@ -26,7 +26,8 @@ class Records:
         if not isinstance(records, list) or set(map(type, records)) - {dict}:
             raise InputError(f'{path}: "{name}" must be a list of objects.')
         self.records: list[dict[str, Any]] = records
-        self._name, self._first = f'{path}: {name}', first
+        self._name = f'{path}: {name}'
+        self._first = first
 
     def place(self, index: int) -> str:
         """Where a record stands, for a message."""
@@ -114,7 +115,8 @@ def is_detector_score(score: Any) -> bool:
 def image_size(fields: Any, subject: str) -> tuple[int, int] | None:
     """The width and height that a record gives, if it gives them. ``subject`` names the image in an error."""
     try:
-        width, height = round(float(fields.get('width') or 0)), round(float(fields.get('height') or 0))
+        width = round(float(fields.get('width') or 0))
+        height = round(float(fields.get('height') or 0))
     except (AttributeError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f'The width and height of {subject} must be numbers.') from error
     return (width, height) if width > 0 and height > 0 else None

@@ -19,7 +19,8 @@ _CLASS_LISTS = ('classes.txt', 'labels.txt')
 _NOTES = re.compile(r'(readme|licen[cs]e)\.', re.IGNORECASE)
 _NUMBERED = re.compile(r'(\d+)\s*[\s:,=]\s*(\S.*)')
 _ROW = re.compile(r'\d+(\s+[-\d.e]+){4}')
-_FILES_SAMPLED, _BYTES_SAMPLED = 5, 2**14
+_FILES_SAMPLED = 5
+_BYTES_SAMPLED = 2**14
 
 
 def lines_of(path: Path) -> list[str]:

@@ -27,7 +27,8 @@ _BYTES_SAMPLED = 1024
 def read_voc(files: Sequence[Path], finder: ImageFinder) -> FrameTable:
     """Read one frame from each file. A difficult object is a crowd, as in MMDetection's converter."""
     labels: dict[str, int] = {}
-    frames, scored = [], 0
+    frames = []
+    scored = 0
     for number, path in enumerate(files, 1):
         root = _parse(path)
         objects = root.findall('object')

@@ -55,7 +55,8 @@ class RowFormat:
         label, *numbers = map(float, words)
         if not (label.is_integer() and 0 <= label < len(self.names)):
             raise ValueError(f'the class must be a number from 0 to {len(self.names) - 1}')
-        is_scored, track = False, None
+        is_scored = False
+        track = None
         if len(numbers) != 4:
             shape, end = self._lengths(numbers, words[-1])
             track = words[-1] if end < len(numbers) and words[-1].isdecimal() else None
@@ -66,7 +67,8 @@ class RowFormat:
         if len(numbers) == 4:
             x, y, width, height = *numbers[:2], *map(abs, numbers[2:])  # a box that was dragged backwards
             return int(label), (x - width / 2, y - height / 2, width, height), is_scored, track
-        left, top = min(numbers[::2]), min(numbers[1::2])
+        left = min(numbers[::2])
+        top = min(numbers[1::2])
         return int(label), (left, top, max(numbers[::2]) - left, max(numbers[1::2]) - top), is_scored, track
 
     def _lengths(self, numbers: Sequence[float], last: str) -> tuple[int, int]:
@@ -98,11 +100,13 @@ def _is_confidence(value: float) -> bool:
 
 def read_yolo(images: Sequence[Path], labels: Sequence[Path | None], row_format: RowFormat) -> FrameTable:
     """Read one frame for each image. Where an image is missing, its boxes stay fractions."""
-    frames, scored = [], 0
+    frames = []
+    scored = 0
     for number, (image, file) in enumerate(zip(images, labels, strict=True), 1):
         rows = parse_lines(file, row_format.parse) if file else []
         classes, fractions, is_scored, tracks = zip(*rows, strict=True) if rows else ((), (), (), ())
-        header, boxes = read_header(image), np.array(fractions, np.float64).reshape(-1, 4)
+        header = read_header(image)
+        boxes = np.array(fractions, np.float64).reshape(-1, 4)
         scored += sum(is_scored)
         frames.append(
             Frame(
@@ -143,7 +147,8 @@ class LabelFiles:
     """The text files of a data set's folder."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self._files = root, list(files_under(root))
+        self._root = root
+        self._files = list(files_under(root))
         self._texts = {name: file for file in self._files if (name := str(file).casefold()).endswith('.txt')}
         self.class_lists = list(filter(is_class_list, self._files))
 
@@ -238,7 +243,8 @@ def _sets_in_folder(class_list: Path, files: Sequence[Path], row_format: RowForm
 def _read(
     folder: Path, row_format: RowFormat, images: Callable[[ImageFinder], Sequence[Path]], finder: ImageFinder
 ) -> Reading:
-    paths, files = images(finder), LabelFiles(folder)
+    paths = images(finder)
+    files = LabelFiles(folder)
     labels = files.of(paths)
     for file in files.class_lists:
         if _is_reordered(lines_of(file), row_format.names):
@@ -253,7 +259,8 @@ def _read(
 
 
 def _is_reordered(listed: Sequence[str], names: Sequence[str]) -> bool:
-    ours, theirs = list(map(normalize_name, names)), list(map(normalize_name, listed))
+    ours = list(map(normalize_name, names))
+    theirs = list(map(normalize_name, listed))
     return any(name in theirs and theirs.index(name) != ours.index(name) for name in ours)
 
 

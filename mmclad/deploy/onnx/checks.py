@@ -46,8 +46,10 @@ _ERRORS_ONLY = 3
 CONFIDENT = 0.3
 # A weak model has few confident boxes, so at least this many of each side's best are compared.
 FEWEST_BOXES = 100
-MOST_PIXELS, MOST_SCORE_GAP = 1.0, 0.01
-LEAST_PERCENT, MOST_MAP50_GAP = 98.0, 0.2
+MOST_PIXELS = 1.0
+MOST_SCORE_GAP = 0.01
+LEAST_PERCENT = 98.0
+MOST_MAP50_GAP = 0.2
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ def images_to_check(
     folder: RunFolder, settings: Settings, check_data: Mapping[str, str], footage: Sequence[str], scratch: Path
 ) -> list[ImageSet]:
     """The run's check sets and what is supplied, or generated scenes if there is nothing else."""
-    supplied, domains = set(map(normalize_name, check_data)), folder.read_results()['columns']
+    supplied = set(map(normalize_name, check_data))
+    domains = folder.read_results()['columns']
     kept = {
         normalize_name(check.name)
         for check in _stored_checks(folder)
@@ -135,7 +138,8 @@ def _supplied(footage: Sequence[str], scratch: Path) -> list[Frame]:
 def _stretched(frame: Frame, size: Size, scratch: Path) -> Frame:
     if frame.size == size:
         return frame
-    image, path = open_rgb(frame.path), scratch / f'stretched-{len(list(scratch.iterdir()))}.jpg'
+    image = open_rgb(frame.path)
+    path = scratch / f'stretched-{len(list(scratch.iterdir()))}.jpg'
     with atomic_writer(path) as file:
         image.resize(size).save(file, 'JPEG', quality=95)
     return replace(frame, path=path, size=size, boxes=frame.boxes * np.tile(np.divide(size, image.size), 2))
@@ -152,7 +156,8 @@ class Findings:
 def run_model(detector: Any, experiment: Experiment, sets: Sequence[ImageSet]) -> Findings:
     """As ``mmclad predict`` runs the model on a CPU, with the fast paths, but in float32 and one image at a time."""
     detector = tune_model(revert_sync_batchnorm(detector), experiment.settings.tuning, torch.device('cpu'))
-    inference, seconds = replace(Inference.of(experiment, Ranks('none')), loader=LoaderSpec()), []
+    inference = replace(Inference.of(experiment, Ranks('none')), loader=LoaderSpec())
+    seconds = []
 
     def detect(frame: Frame) -> ImageDetections:
         samples = []
@@ -170,11 +175,14 @@ def run_model(detector: Any, experiment: Experiment, sets: Sequence[ImageSet]) -
 
 def run_graph(graph: onnx.ModelProto, geometry: Geometry, sets: Sequence[ImageSet]) -> Findings:
     """As the docs tell users to run the graph, on as many threads as torch has."""
-    options, seconds = onnxruntime.SessionOptions(), list[float]()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _ERRORS_ONLY
+    options = onnxruntime.SessionOptions()
+    seconds = list[float]()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = _ERRORS_ONLY
 
     def detect(frame: Frame) -> ImageDetections:
-        image, start = geometry.read(frame.path), time.perf_counter()
+        image = geometry.read(frame.path)
+        start = time.perf_counter()
         corners, scores, labels = session.run(OUTPUTS, {INPUT: image})
         seconds.append(time.perf_counter() - start)
         corners = corners / geometry.scale
@@ -253,7 +261,8 @@ class Agreement:
 def _matched(ours: Sequence[Detections], theirs: Sequence[Detections], scale: np.ndarray) -> np.ndarray:
     """For each of our confident boxes, whether they have one of its class with the same corners and score."""
     best = np.sort(np.concatenate([found.scores for found in ours]))[-FEWEST_BOXES:]
-    floor, is_matched = best.min(initial=CONFIDENT), [np.zeros(0, bool)]
+    floor = best.min(initial=CONFIDENT)
+    is_matched = [np.zeros(0, bool)]
     for found, other in zip(ours, theirs, strict=True):
         confident = found.only(~(found.scores < floor))  # a score that is not a number is compared too
         for image in np.unique(confident.images):

@@ -53,7 +53,8 @@ MODEL_FORMAT = 1
 
 def quantised(graph: onnx.ModelProto, geometry: Geometry, images: Sequence[Path], scratch: Path) -> onnx.ModelProto:
     """The graph with its convolutions and box head in int8, as pairs of QuantizeLinear and DequantizeLinear."""
-    folded, target = scratch / 'folded.onnx', scratch / 'int8.onnx'
+    folded = scratch / 'folded.onnx'
+    target = scratch / 'int8.onnx'
     with as_input_error('Cannot quantise the graph'), closing(ProgressBar(len(images))) as bar, _without_advice():
         _fold_constants(graph, folded)
         quantization.quantize_static(
@@ -99,7 +100,9 @@ class _Calibration(quantization.CalibrationDataReader):
     """Hands the quantiser one image after another."""
 
     def __init__(self, images: Sequence[Path], geometry: Geometry, bar: ProgressBar) -> None:
-        self._images, self._geometry, self._bar = iter(images), geometry, bar
+        self._images = iter(images)
+        self._geometry = geometry
+        self._bar = bar
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         if (image := next(self._images, None)) is None:
@@ -117,7 +120,9 @@ def _fold_constants(graph: onnx.ModelProto, path: Path) -> None:
 
 
 def _layers_to_quantise(graph: onnx.GraphProto) -> list[str]:
-    weights, layers, outputs = {tensor.name for tensor in graph.initializer}, [], set[str]()
+    weights = {tensor.name for tensor in graph.initializer}
+    layers = []
+    outputs = set[str]()
     for node in graph.node:
         is_layer = node.op_type in ('Conv', 'Gemm') and node.input[1] in weights and not _PREDICTING.search(node.name)
         if is_layer or (node.op_type in _CONNECTING and outputs.issuperset(node.input)):
@@ -203,7 +208,8 @@ def _checked_graph(
     shipment: Shipment, experiment: Experiment, options: OnnxOptions, scratch: Path
 ) -> tuple[onnx.ModelProto, dict[str, Any], Verdict | None]:
     folder = shipment.folder
-    builder, settings = ModelBuilder.of(experiment), experiment.settings
+    builder = ModelBuilder.of(experiment)
+    settings = experiment.settings
     detector = builder.trained(folder.model)
     check_supported(detector)
     sets = images_to_check(folder, settings, options.check_data, options.check_images, scratch)
@@ -215,7 +221,8 @@ def _checked_graph(
 
     graph = trace(detector, geometry)
     description = dict(format=MODEL_FORMAT, **shipment.description, **_describe(geometry))
-    in_graph, in_torch = run_graph(graph, geometry, sets), run_model(builder.trained(folder.model), experiment, sets)
+    in_graph = run_graph(graph, geometry, sets)
+    in_torch = run_model(builder.trained(folder.model), experiment, sets)
     agreement = Agreement.of(sets, in_torch.detections, in_graph.detections, geometry.scale, settings)
     agreement.enforce()
     if not agreement.boxes:

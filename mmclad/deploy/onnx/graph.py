@@ -30,7 +30,8 @@ from mmclad.errors import InputError, listing
 Size = tuple[int, int]
 OPSET = 17
 _YOLOS_RESIZERS = ('InterpolateInitialPositionEmbeddings', 'InterpolateMidPositionEmbeddings')
-INPUT, OUTPUTS = 'image', ('boxes', 'scores', 'labels')
+INPUT = 'image'
+OUTPUTS = ('boxes', 'scores', 'labels')
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,8 @@ def _move_axis(graph: Any, value: Any, *places: Any) -> Any:
 def trace(detector: nn.Module, geometry: Geometry) -> onnx.ModelProto:
     """The graph of a detector that has no fast paths. The detector is of no other use afterwards."""
     network = _PixelsToBoxes(revert_sync_batchnorm(detector), geometry).eval().requires_grad_(False)
-    image, file = torch.zeros(1, *geometry.size[::-1], 3, dtype=torch.uint8), BytesIO()
+    image = torch.zeros(1, *geometry.size[::-1], 3, dtype=torch.uint8)
+    file = BytesIO()
     fix_position_encodings(network)
     with tracing():
         network(image)  # some modules prepare themselves in their first pass, which must not be traced
@@ -194,7 +196,9 @@ class _PixelsToBoxes(nn.Module):
 
     def __init__(self, detector: Any, geometry: Geometry) -> None:
         super().__init__()
-        self.detector, self._geometry, self._routing = detector, geometry, Routing(detector)
+        self.detector = detector
+        self._geometry = geometry
+        self._routing = Routing(detector)
         # The pipeline gives BGR, so a preprocessor that swaps the channels makes RGB.
         self._is_rgb = detector.data_preprocessor._channel_conversion
 
@@ -208,7 +212,8 @@ class _PixelsToBoxes(nn.Module):
         return boxes[rows], scores[rows], labels[rows]
 
     def _padded_as_in_pipeline(self, pixels: Tensor) -> Tensor:
-        (width, height), (padded_width, padded_height) = self._geometry.size, self._geometry.padded_size
+        (width, height) = self._geometry.size
+        (padded_width, padded_height) = self._geometry.padded_size
         if (width, height) == (padded_width, padded_height):
             return pixels
         colour = torch.tensor(self._geometry.padding_colour, dtype=torch.float32)[:, None, None]

@@ -175,7 +175,8 @@ def _rcnn(detector: Any, maps: tuple[Tensor, ...], shape: Shape) -> Found:
         boxes = _decoded(head.bbox_coder, rois, deltas, shape).expand(-1, head.num_classes, 4)
         rois = boxes.gather(1, logits[:, :-1].argmax(1)[:, None, None].expand(-1, 1, 4))[:, 0]  # for a next stage
     scores = (torch.stack(all_logits).mean(0) / getattr(head, 'temperature', 1)).softmax(1)[:, :-1]
-    scores, config = scores.masked_fill(proposal_scores[:, None] < 0, NO_BOX), detector.roi_head.test_cfg
+    scores = scores.masked_fill(proposal_scores[:, None] < 0, NO_BOX)
+    config = detector.roi_head.test_cfg
     return _suppressed(boxes.transpose(0, 1), scores.T, config, config.score_thr)
 
 
@@ -202,7 +203,8 @@ def _candidates(head: Any, maps: tuple[Tensor, ...], shape: Shape) -> Iterator[F
         logits = logits.permute(0, 2, 3, 1).reshape(-1, head.cls_out_channels)
         scores = (logits.sigmoid() if head.use_sigmoid_cls else logits.softmax(1)[:, :-1]).flatten()
         scores, pairs = scores.topk(_at_most(head.test_cfg.get('nms_pre', -1), len(scores)))
-        places, deltas = pairs // head.num_classes, deltas.permute(0, 2, 3, 1).reshape(-1, 4)
+        places = pairs // head.num_classes
+        deltas = deltas.permute(0, 2, 3, 1).reshape(-1, 4)
         yield _decoded(head.bbox_coder, anchors[places], deltas[places], shape)[:, 0], scores, pairs % head.num_classes
 
 
@@ -213,14 +215,16 @@ def _hub(detector: HubDetector, inputs: Tensor, shape: Shape) -> Found:
         outputs = detector.run_network(inputs)
     else:
         outputs = detector.network(pixel_values=inputs, pixel_mask=mask)
-    logits, boxes = outputs.logits[0], bbox_cxcywh_to_xyxy(outputs.pred_boxes[0]) * detector.box_units(inputs, mask)
+    logits = outputs.logits[0]
+    boxes = bbox_cxcywh_to_xyxy(outputs.pred_boxes[0]) * detector.box_units(inputs, mask)
     if detector.family.has_background:
         scores, labels = logits.softmax(1)[:, :-1].max(1)
         scores, queries = scores.topk(len(logits))
         labels = labels[queries]
     else:
         scores, pairs = logits.sigmoid().flatten().topk(len(logits))
-        queries, labels = pairs // detector.num_classes, pairs % detector.num_classes
+        queries = pairs // detector.num_classes
+        labels = pairs % detector.num_classes
     return _clipped(boxes[queries], shape), scores.masked_fill(scores < detector.score_thr, NO_BOX), labels
 
 
@@ -290,7 +294,8 @@ class _Switch:
 
 def _adapter_switch(domains: nn.ModuleList) -> _Switch:
     """The newest adapters are the attached ones. With weights of zero they change nothing, as in domain 0."""
-    attached, later = domains[-1], list(map(_tensors, domains))
+    attached = domains[-1]
+    later = list(map(_tensors, domains))
     for name, adapter in attached.named_children():
         if isinstance(adapter, LowRank):
             _share_down(adapter, name, later)
@@ -304,14 +309,16 @@ def _share_down(adapter: LowRank, name: str, domains: Sequence[dict[str, Tensor]
     rank = len(adapter.down)
     adapter.down.data = torch.cat([tensors.pop(f'{name}.down') for tensors in domains])
     for number, tensors in enumerate(domains):
-        before, after = rank * number, rank * (len(domains) - number - 1)
+        before = rank * number
+        after = rank * (len(domains) - number - 1)
         tensors[f'{name}.up'] = functional.pad(tensors[f'{name}.up'], (before, after))
 
 
 def _fold_offset(adapter: Calibration, name: str, domains: Sequence[dict[str, Tensor]]) -> None:
     """A norm needs fixed weights too. Its result is the same for all images, and so becomes the bias."""
     for tensors in domains:
-        embedding, gain = tensors.pop(f'{name}.embedding'), tensors.pop(f'{name}.gain')
+        embedding = tensors.pop(f'{name}.embedding')
+        gain = tensors.pop(f'{name}.gain')
         tensors[f'{name}.bias'] = functional.layer_norm(embedding, embedding.shape, gain, tensors[f'{name}.bias'])
     adapter.gain.data = torch.zeros_like(adapter.gain)
 
@@ -344,6 +351,7 @@ def _used_length(used: Tensor) -> Tensor:
 
 def _averaging(length: Tensor, total: int, bins: int) -> Tensor:
     """The matrix that averages the first ``length`` of ``total`` values into bins, as adaptive pooling does."""
-    places, starts = torch.arange(total)[:, None], torch.arange(bins)
+    places = torch.arange(total)[:, None]
+    starts = torch.arange(bins)
     is_inside = (((places + 1) * bins > starts * length) & (places * bins < (starts + 1) * length)).float()
     return is_inside / is_inside.sum(0)

@@ -206,7 +206,8 @@ def _write_images(
     footage: Footage, found: Survey, rows: Sequence[int], folder: Path, least: np.ndarray
 ) -> list[PreLabelled]:
     folder.mkdir()
-    images, row_of = {}, {found.stills[row]: row for row in rows}
+    images = {}
+    row_of = {found.stills[row]: row for row in rows}
     with closing(ProgressBar(len(rows))) as bar:
         for still in footage.again(row_of):
             (folder / still.name).write_bytes(still.content())

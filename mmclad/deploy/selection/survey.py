@@ -77,10 +77,12 @@ def choose(candidates: Candidates, count: int) -> list[int]:
     A frame's worth for each class is divided by what is picked of that class so far, since a class's AP grows with
     the logarithm of its examples. The sum is cut as far as the frame is nearer to a picked one than is usual.
     """
-    worth, points = np.array(candidates.worth, np.float32), _embedded(candidates.features)
+    worth = np.array(candidates.worth, np.float32)
+    points = _embedded(candidates.features)
     norms = np.einsum('ij,ij->i', points, points)
     usual = max(2 * float(norms.mean()), 1e-12)  # the squared distance of two frames, on average
-    distinctness, picked_worth = np.ones(len(points), np.float32), np.full(worth.shape[1], _HEAD_START, np.float32)
+    distinctness = np.ones(len(points), np.float32)
+    picked_worth = np.full(worth.shape[1], _HEAD_START, np.float32)
     openness = np.where(candidates.is_known, _KNOWN_DISCOUNT, 1).astype(np.float32)
     prints = np.empty((min(count, len(points)), candidates.fingerprints.shape[1]), np.float32)
     picked: list[int] = []
@@ -103,7 +105,8 @@ def choose(candidates: Candidates, count: int) -> list[int]:
 def _embedded(features: np.ndarray) -> np.ndarray:
     """The features in their principal components, so that a pick costs little however wide the backbone is."""
     sample = np.array(features[:: -(-len(features) // _FITTED_ROWS)], np.float32)
-    mean, scale = sample.mean(0), channel_scales(sample)
+    mean = sample.mean(0)
+    scale = channel_scales(sample)
     standard = (sample - mean) / scale
     axes = np.linalg.eigh(standard.T @ standard)[1][:, -_DIMENSIONS:] / scale[:, None]
     starts = range(0, len(features), _ROWS_AT_ONCE)
@@ -139,7 +142,8 @@ class _Rows:
     """An array that grows by rows in a file."""
 
     def __init__(self, path: Path, dtype: type) -> None:
-        self._path, self._dtype = path, dtype
+        self._path = path
+        self._dtype = dtype
 
     def extend(self, rows: list[np.ndarray]) -> None:
         self._shape = rows[0].shape
@@ -167,7 +171,8 @@ def survey(predictor: Predictor, footage: Footage, known: np.ndarray, scratch: P
     def changing_stills() -> Iterator[Still]:
         """While the car stands, the model has nothing to do."""
         nonlocal seen
-        last, unreadable = None, []
+        last = None
+        unreadable = []
         for seen, still in enumerate(footage, 1):  # noqa: B007
             try:
                 print_ = fingerprint(still.source if still.pixels is None else still.pixels)
@@ -209,8 +214,10 @@ class KnownImages:
     @classmethod
     def of(cls, folder: RunFolder, supplied: Mapping[str, str], scratch: Path) -> 'KnownImages':
         """``supplied`` names footage of some domains. A run that keeps no images may still find its data."""
-        settings, results = detection_experiment(folder).settings, folder.read_results()
-        names, store = results['columns'], FrameStore(folder.memory, results['classes'])
+        settings = detection_experiment(folder).settings
+        results = folder.read_results()
+        names = results['columns']
+        store = FrameStore(folder.memory, results['classes'])
         places = {normalize_name(name): portable_path(path) for name, path in supplied.items()}
         for name in places.keys() - set(map(normalize_name, names)):
             raise InputError(f'There is check data for "{name}", which {folder.path} lacks. {suggestion(name, names)}')
@@ -271,9 +278,11 @@ def judge_novelty(features: np.ndarray, domains: Mapping[str, np.ndarray]) -> No
 
 def _distances(frames: np.ndarray, domain: np.ndarray) -> np.ndarray:
     """Each frame's squared Mahalanobis distance from a domain, up to a factor."""
-    mean, scale = domain.mean(0), channel_scales(domain)
+    mean = domain.mean(0)
+    scale = channel_scales(domain)
     _, singular, axes = np.linalg.svd((domain - mean) / scale, full_matrices=False)
-    variances, standard = singular**2 / len(domain), (frames - mean) / scale
+    variances = singular**2 / len(domain)
+    standard = (frames - mean) / scale
     return (standard**2).sum(1) - (standard @ axes.T) ** 2 @ (variances / (variances + _RIDGE))
 
 

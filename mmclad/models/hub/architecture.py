@@ -152,7 +152,8 @@ def quietly() -> Iterator[ModuleType]:
     """Keep the library's load reports and progress bars off the terminal."""
     transformers = import_transformers()
     logging = transformers.logging
-    verbosity, shows_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    shows_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

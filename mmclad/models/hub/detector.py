@@ -64,7 +64,9 @@ class HubDetector(BaseDetector):
         self.family = family = family_of(architecture.get('model_type'))
         self.network = build_network(architecture, num_classes)
         self.backbone = _Maps(self._describe)
-        self.num_classes, self.frozen, self.score_thr = num_classes, frozen, score_thr
+        self.num_classes = num_classes
+        self.frozen = frozen
+        self.score_thr = score_thr
         self._frozen_dtype = getattr(torch, frozen_dtype)
         parts = dict(backbone=[family.backbone], encoder=[family.backbone, *family.between, family.encoder])
         self.frozen_parts = [f'network.{name}' for name in (parts[frozen] if frozen else ())]
@@ -133,7 +135,8 @@ class HubDetector(BaseDetector):
         return outputs.logits.float(), outputs.pred_boxes.float()
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
-        labels, units = [], self.box_units(batch_inputs, _mask(batch_inputs, batch_data_samples))
+        labels = []
+        units = self.box_units(batch_inputs, _mask(batch_inputs, batch_data_samples))
         for sample, size in zip(batch_data_samples, units, strict=True):
             objects = sample.gt_instances
             boxes = bbox_xyxy_to_cxcywh(get_box_tensor(objects.bboxes)) / size
@@ -210,7 +213,8 @@ def _mask(inputs: Tensor, samples: Sequence[DetDataSample]) -> Tensor:
     mask = inputs.new_ones((len(inputs), *inputs.shape[2:]), dtype=torch.long)
     for inside, sample in zip(mask, samples, strict=False):
         height, width = sample.img_shape[:2]
-        inside[height:], inside[:, width:] = 0, 0
+        inside[height:] = 0
+        inside[:, width:] = 0
     return mask
 
 

@@ -43,7 +43,8 @@ class FrozenFeatures:
         """Within the block the frozen modules give this batch's result at once. Their forward hooks still run."""
         from transformers.modeling_outputs import BaseModelOutput
 
-        model, maps = self._model, self(inputs, mask)
+        model = self._model
+        maps = self(inputs, mask)
         answers: dict[Any, Any] = {model.backbone: [(maps, _shrunk(mask, maps))]}
         if self._with_encoder:  # the model then reads only the size of the backbone's map
             answers[model.input_projection] = maps
@@ -82,7 +83,8 @@ class FrozenFeatures:
     @cached_property
     def _backbone(self) -> nn.Module:
         """A copy in the frozen type with channels last, and with the norms of a ResNet folded into its convolutions."""
-        backbone, config = copy.deepcopy(self._model.backbone.model), self._model.config.backbone_config
+        backbone = copy.deepcopy(self._model.backbone.model)
+        config = self._model.config.backbone_config
         is_resnet = re.fullmatch(r'resnet\d*', getattr(config, 'backbone', config.model_type))
         for parent in list(backbone.modules()):
             if type(parent) is MatrixConv2d:
@@ -104,7 +106,8 @@ class FrozenFeatures:
     @cached_property
     def _fingerprint(self) -> str:
         """Stands for all that shapes the output, beside the image."""
-        model, config = self._model, self._model.config
+        model = self._model
+        config = self._model.config
         stride = getattr(config.backbone_config, 'output_stride', None)
         digest = hashlib.sha256(
             f'{self._dtype} {config.activation_function} {config.encoder_attention_heads} {stride}'.encode()

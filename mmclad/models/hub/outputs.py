@@ -58,7 +58,8 @@ def outputs_on(detector: HubDetector, inputs: Tensor, samples: Sequence[DetDataS
 def _queries(detector: HubDetector, result: Any, units: Tensor, rois: Tensor | None) -> StageOutputs:
     # In training, queries that are made of noisy labels come before the real ones.
     count = getattr(detector.network.config, 'num_queries', result.logits.shape[1])
-    logits, fractions = result.logits[:, -count:].float(), result.pred_boxes[:, -count:].float()
+    logits = result.logits[:, -count:].float()
+    fractions = result.pred_boxes[:, -count:].float()
     centres, sizes = (fractions * units[:, None]).chunk(2, dim=2)
     boxes = bbox_cxcywh_to_xyxy(torch.cat([centres, sizes.clamp(min=1)], dim=2))
     if not detector.family.has_background:
@@ -69,5 +70,6 @@ def _queries(detector: HubDetector, result: Any, units: Tensor, rois: Tensor | N
         distances = torch.cdist(rois[:, 1:].view_as(boxes), boxes, p=1).nan_to_num().cpu()
         for image, distance in enumerate(distances):
             order = torch.as_tensor(linear_sum_assignment(distance)[1])
-            logits[image], boxes[image] = logits[image, order], boxes[image, order]
+            logits[image] = logits[image, order]
+            boxes[image] = boxes[image, order]
     return StageOutputs(rois, logits.flatten(0, 1), bbox2delta(rois[:, 1:], boxes.flatten(0, 1)))

@@ -81,7 +81,8 @@ def _of_rpn(head: RPNHead, proposing: Any) -> _Conditions:
 
 
 def _of_stage(stage: Stage) -> _Conditions:
-    head, extractor = stage.box_head, stage.extractor
+    head = stage.box_head
+    extractor = stage.extractor
     yield 'bbox_roi_extractor', type(extractor) is SingleRoIExtractor
     yield 'roi_layer', all(type(layer) is RoIAlign and layer.pool_mode == 'avg' for layer in extractor.roi_layers)
     is_plain = all(getattr(type(head), name, None) is getattr(BBoxHead, name) for name in _BOX_HEAD_METHODS)

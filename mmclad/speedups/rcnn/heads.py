@@ -76,7 +76,10 @@ def _run(head: RPNHead, features: Sequence[Tensor]) -> _AnchorOutputs:
         torch.cat([level.movedim(1, -1).reshape(len(level), -1, width) for level in maps], 1).float()
         for maps, width in ((score_maps, 1), (delta_maps, 4))
     )
-    generator, device, anchors, cells = head.prior_generator, logits.device, [], []
+    generator = head.prior_generator
+    device = logits.device
+    anchors = []
+    cells = []
     for level, shapes, strides in zip(score_maps, generator.base_anchors, generator.strides, strict=True):
         steps = zip(level.shape[2:], reversed(strides), strict=True)
         grid = torch.cartesian_prod(*(torch.arange(count, device=device) * stride for count, stride in steps)).flip(1)
@@ -87,13 +90,15 @@ def _run(head: RPNHead, features: Sequence[Tensor]) -> _AnchorOutputs:
 
 @torch.no_grad()
 def _propose(head: RPNHead, outputs: _AnchorOutputs, labels: BatchLabels, config: Any) -> PaddedBoxes:
-    best, start = [], 0
+    best = []
+    start = 0
     all_scores = outputs.logits.sigmoid()
     for level in all_scores.split(outputs.level_sizes, 1):
         best.append((start + level.argsort(dim=1, descending=True, stable=True)[:, : config['nms_pre']]).T)
         start += level.shape[1]
     by_level = pad_sequence(best, padding_value=-1).permute(2, 1, 0)  # by image, level and rank
-    indices, is_real = by_level.flatten(1).clamp(min=0), by_level.flatten(1) >= 0
+    indices = by_level.flatten(1).clamp(min=0)
+    is_real = by_level.flatten(1) >= 0
 
     boxes = moved(outputs.anchors[indices], pick(outputs.deltas, indices), head.bbox_coder, labels.image_sizes)
     if (least_side := config.get('min_bbox_size', -1)) >= 0:
@@ -115,7 +120,8 @@ def _losses(head: RPNHead, outputs: _AnchorOutputs, labels: BatchLabels) -> dict
 
     # MMDetection counts at least one anchor of each kind in every image.
     count = torch.stack([drawn.is_positive, drawn.is_real & ~drawn.is_positive]).sum(2).clamp(min=1).sum()
-    logits, deltas = outputs.logits.gather(1, drawn.indices), pick(outputs.deltas, drawn.indices)
+    logits = outputs.logits.gather(1, drawn.indices)
+    deltas = pick(outputs.deltas, drawn.indices)
     goals = deltas_between(anchors[drawn.indices], pick(labels.objects.corners, drawn.objects), head.bbox_coder)
     is_positive = drawn.is_positive[..., None]
     return dict(
@@ -163,7 +169,8 @@ def _run_stage(
     stage: Stage, features: Sequence[Tensor], proposals: PaddedBoxes, labels: BatchLabels
 ) -> tuple[dict[str, Tensor], PaddedBoxes]:
     """A stage's losses, and its RoIs as it has moved them for the next one."""
-    box_head, background = stage.box_head, stage.box_head.num_classes
+    box_head = stage.box_head
+    background = stage.box_head.num_classes
     candidates, owners, added = _candidates(stage, proposals, labels)
     drawn = draw(stage.sampler, owners)
     boxes = pick(candidates, drawn.indices)
@@ -178,7 +185,8 @@ def _run_stage(
         deltas = pick(deltas.reshape(-1, background, 4), regressed.view(-1, 1)).view_as(boxes)
 
     goals = deltas_between(boxes, pick(labels.objects.corners, drawn.objects), box_head.bbox_coder)
-    count, is_positive = drawn.is_real.sum().clamp(min=1), drawn.is_positive[..., None]
+    count = drawn.is_real.sum().clamp(min=1)
+    is_positive = drawn.is_positive[..., None]
     class_loss = box_head.loss_cls(logits.flatten(0, 1), classes.flatten(), drawn.is_real.flatten(), avg_factor=count)
     box_loss = box_head.loss_bbox(deltas.where(is_positive, 0), goals.where(is_positive, 0), avg_factor=count)
     accuracy = 100 * ((logits.argmax(2) == classes) & drawn.is_real).sum() / count
@@ -191,7 +199,8 @@ def _run_stage(
 
 def _candidates(stage: Stage, proposals: PaddedBoxes, labels: BatchLabels) -> tuple[Tensor, Tensor, int]:
     """The boxes to draw from, their owners, and how many at the start of each row are the objects themselves."""
-    objects, owners = labels.objects, assign(stage.assigner, proposals, labels)
+    objects = labels.objects
+    owners = assign(stage.assigner, proposals, labels)
     if not stage.sampler.add_gt_as_proposals:
         return proposals.corners, owners, 0
     added = objects.corners.shape[1]

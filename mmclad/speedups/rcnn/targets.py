@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 _TINY_AREA = 1e-6
 _MOST_GROWTH = math.log(1000 / 16)  # of a side, in one regression
-BACKGROUND, NEITHER = -1, -2
+BACKGROUND = -1
+NEITHER = -2
 # An image's objects are taken so many at a time, so that a crowded one does not raise the peak memory.
 _AT_ONCE = 16
 _POSITIVE, _NEGATIVE, _PADDING = range(3)
@@ -48,7 +49,8 @@ def sides(boxes: Tensor) -> Tensor:
 
 def intersections(first: Tensor, second: Tensor) -> Tensor:
     """The area that each of an image's first boxes shares with each of its second."""
-    ours, theirs = first[:, :, None], second[:, None]
+    ours = first[:, :, None]
+    theirs = second[:, None]
     width, height = (
         ours[..., axis + 2].minimum(theirs[..., axis + 2]).sub_(ours[..., axis].maximum(theirs[..., axis])).relu_()
         for axis in (0, 1)
@@ -81,7 +83,8 @@ def moved(starts: Tensor, deltas: Tensor, coder: Any, image_sizes: Tensor) -> Te
     means, deviations = send([coder.means, coder.stds], starts.device)
     shift, growth = (deltas * deviations + means).chunk(2, -1)
     size = sides(starts)
-    centres, reach = _centres(starts) + size * shift, size * growth.clamp(-_MOST_GROWTH, _MOST_GROWTH).exp() / 2
+    centres = _centres(starts) + size * shift
+    reach = size * growth.clamp(-_MOST_GROWTH, _MOST_GROWTH).exp() / 2
     return torch.cat([centres - reach, centres + reach], -1).relu_().minimum(image_sizes.repeat(1, 2)[:, None])
 
 
@@ -130,18 +133,21 @@ def _rows(of_images: list[Tensor]) -> Tensor:
 @torch.no_grad()
 def assign(assigner: MaxIoUAssigner, candidates: PaddedBoxes, labels: BatchLabels) -> Tensor:
     """For each candidate, the index of its object in its image, or ``BACKGROUND`` or ``NEITHER``."""
-    objects, is_out = labels.objects, ~candidates.is_real
+    objects = labels.objects
+    is_out = ~candidates.is_real
     if assigner.ignore_iof_thr > 0 and labels.ignored is not None:
         for regions in labels.ignored.split(_AT_ONCE, 1):
             is_out |= covered_share(candidates.corners, regions) > assigner.ignore_iof_thr
 
     best_iou = torch.full_like(is_out, -1, dtype=torch.float32)
-    nearest, claimed = torch.zeros_like(is_out, dtype=torch.long), torch.full_like(is_out, NEITHER, dtype=torch.long)
+    nearest = torch.zeros_like(is_out, dtype=torch.long)
+    claimed = torch.full_like(is_out, NEITHER, dtype=torch.long)
     for first in range(0, objects.corners.shape[1], _AT_ONCE):
         group = slice(first, first + _AT_ONCE)
         overlaps = ious(objects.corners[:, group], candidates.corners).masked_fill_(is_out[:, None], -1)
         iou, index = overlaps.max(1)
-        nearest, best_iou = (first + index).where(iou > best_iou, nearest), best_iou.maximum(iou)
+        nearest = (first + index).where(iou > best_iou, nearest)
+        best_iou = best_iou.maximum(iou)
         if assigner.match_low_quality:
             number = _last_claim(overlaps, objects.is_real[:, group], assigner.min_pos_iou)
             claimed = (first + number - 1).where(number > 0, claimed)
@@ -181,7 +187,8 @@ def draw(sampler: RandomSampler, owners: Tensor) -> Drawn:
 
     kinds = torch.cat([torch.where(is_positive, _POSITIVE, _PADDING), torch.where(is_negative, _NEGATIVE, _PADDING)], 1)
     ordered = (kinds * candidates + torch.cat([positives, negatives], 1)).sort(1).values[:, : negatives.shape[1]]
-    kinds, indices = ordered // candidates, ordered % candidates
+    kinds = ordered // candidates
+    indices = ordered % candidates
     return Drawn(indices, owners.gather(1, indices).clamp(min=0), kinds == _POSITIVE, kinds != _PADDING)
 
 
@@ -218,7 +225,8 @@ def survivors(boxes: Tensor, is_real: Tensor, iou_threshold: float) -> Tensor:
     with torch.autocast(boxes.device.type, enabled=False):
         while True:
             for _ in range(rounds):
-                before, kept = kept, torch.baddbmm(candidates, kept, suppresses, alpha=-1).relu_()
+                before = kept
+                kept = torch.baddbmm(candidates, kept, suppresses, alpha=-1).relu_()
             if torch.equal(before, kept):  # the host waits here
                 return kept[:, 0] > 0
             rounds *= 2  # so that even one chain through 2,000 boxes costs only six waits
