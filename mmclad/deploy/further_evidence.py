@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmclad.boxes import Boxes
 from mmclad.config.schema import Settings, SplitSpec, TaskSpec, normalize_name
 from mmclad.datasets.checks import check_images
 from mmclad.datasets.frames import Frame, lost_attributes
@@ -20,7 +21,7 @@ from mmclad.datasets.near_duplicates import Fingerprints, unseen_frames
 from mmclad.datasets.scenario import Scenario
 from mmclad.datasets.unlabelled import unlabelled_frames
 from mmclad.errors import InputError
-from mmclad.evaluation.detections import Detections, ImageDetections
+from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.prediction_files import OwnPredictions
 from mmclad.files.scratch import Scratch
 from mmclad.gate.evidence import MEMORY, NEW, OLD, Evidence, write_late_evidence
@@ -50,11 +51,11 @@ class Model:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
 
-    def __call__(self, frames: Sequence[Frame]) -> list[ImageDetections]:
+    def __call__(self, frames: Sequence[Frame]) -> list[Boxes]:
         return self._predict([frame.path for frame in frames]) if frames else []
 
     @cached_property
-    def _predict(self) -> Callable[[Sequence[Path]], list[ImageDetections]]:
+    def _predict(self) -> Callable[[Sequence[Path]], list[Boxes]]:
         from mmclad.deploy.predict import Predictor  # only now, so that a mistake shows before torch has loaded
 
         return Predictor(self.folder)
@@ -74,7 +75,7 @@ def model_labelled(parent: Model, settings: Settings) -> list[str]:
     elif splits:  # any of these may come to be held out
         own += _own_frames(parent, [frame for split in splits for frame in split.frames], splits[0].ann_file, settings)
     for check in read_check_sets(parent.folder, settings, adds_images=True, is_quiet=True, only=_supplied(settings)):
-        supplied = [image.frame for image in check.images if not image.learned]
+        supplied = [image.frame for image in check.images if image.learned is None]
         own += _own_frames(parent, supplied, f'the check data of "{check.name}"', settings)
     if own:
         logger.info("The labels of %d images are the model's own predictions, so they will check nothing.", len(own))
@@ -154,7 +155,7 @@ class LateJudge:
             brings_attributes = lost_attributes(earlier) and not lost_attributes(check.frames)
             if check.has_labels_of(earlier) and not brings_attributes:
                 continue
-            supplied = [image.frame for image in check.images if not image.learned]
+            supplied = [image.frame for image in check.images if image.learned is None]
             own = set(_own_frames(self._parent, supplied, path, settings))
             check = replace(check, images=[image for image in check.images if image.frame not in own])
             frames = self._numbered(check, path)
@@ -231,7 +232,7 @@ def _evidence(
     domain: str,
     footage: str,
     frames: Sequence[Frame],
-    now: Sequence[ImageDetections],
-    before: Sequence[ImageDetections],
+    now: Sequence[Boxes],
+    before: Sequence[Boxes],
 ) -> Evidence:
     return Evidence(domain, footage, frames, Detections.join(now), Detections.join(before))

@@ -15,18 +15,18 @@ import cv2
 import numpy as np
 from torch import Tensor
 
+from mmclad.boxes import Boxes
 from mmclad.datasets.footage import Footage, Still
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.images import as_displayed
 from mmclad.datasets.pictures import PICTURES, Mark, draw, drawn_name
 from mmclad.deploy.detectors import detection_experiment
 from mmclad.detection.scoring import Inference, OnImages
-from mmclad.detection.stock_runner import image_detections
+from mmclad.detection.stock_runner import boxes_of
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.hooks import ProgressBar
 from mmclad.engine.process import mmdetection_process, to_device
 from mmclad.engine.threads import sharing_cores
-from mmclad.evaluation.detections import ImageDetections
 from mmclad.files import atomic_writer
 from mmclad.files.outputs import Output
 from mmclad.files.scratch import Scratch
@@ -62,20 +62,20 @@ class Predictor:
         with sharing_cores(self._inference.ranks.device, self._inference.loader.num_workers):
             yield
 
-    def __call__(self, images: Sequence[Path], on_images: OnImages = lambda _: None) -> list[ImageDetections]:
+    def __call__(self, images: Sequence[Path], on_images: OnImages = lambda _: None) -> list[Boxes]:
         return self._inference.detect(self._detector, _frames(images), on_images)
 
     def describe(self, images: Sequence[Path], on_images: OnImages) -> np.ndarray:
         """The scene features of each image, which cost a fraction of its boxes."""
         return self._inference.describe(self._detector, _frames(images), self._scene_features, on_images)
 
-    def detect_and_describe(self, images: Sequence[Path], on_images: OnImages) -> list[tuple[ImageDetections, Any]]:
+    def detect_and_describe(self, images: Sequence[Path], on_images: OnImages) -> list[tuple[Boxes, Any]]:
         """The boxes and the scene features of each image, which is loaded once."""
-        results: list[tuple[ImageDetections, Any]] = []
+        results: list[tuple[Boxes, Any]] = []
 
         def both(_: range, data: Any) -> None:
             features = self._scene_features(self._detector.data_preprocessor(data, False)['inputs'])
-            found = (image_detections(sample.get('pred_instances')) for sample in self._detector.test_step(data))
+            found = (boxes_of(sample.get('pred_instances')) for sample in self._detector.test_step(data))
             results.extend(zip(found, features.float().cpu().numpy(), strict=True))
 
         self._inference.run(self._detector, _frames(images), both, on_images)

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from mmclad.boxes import Boxes
 from mmclad.config.schema import Settings, SplitName
 from mmclad.datasets.frames import STORED_FROM, Frame
 from mmclad.datasets.holdout import ENOUGH
 from mmclad.datasets.scenario import Scenario
 from mmclad.deploy.detectors import detection_experiment
 from mmclad.errors import InputError, listing
-from mmclad.evaluation.detections import Detections, ImageDetections, Predicted, pool
+from mmclad.evaluation.detections import Detections, Predicted, pool
 from mmclad.evaluation.matching import ClassMatches, match
 from mmclad.evaluation.operating_points import (
     BEST_F1,
@@ -40,7 +41,7 @@ _WORKING_F1 = 0.5
 _CLEAR_GAIN = 0.1
 
 Thresholds = dict[str, float | None]
-Predict = Callable[[Sequence[Path]], list[ImageDetections]]
+Predict = Callable[[Sequence[Path]], list[Boxes]]
 
 
 def class_thresholds(folder: RunFolder, rule: str = BEST_F1) -> Thresholds:
@@ -123,7 +124,9 @@ def _held_out(folder: RunFolder, on_check_sets: Mapping[str, Predicted]) -> tupl
             return on_check_sets[names[column]]
         check = stored_check_set(folder, column, results['classes'])
         if first_rows(len(names), results['known'])[column] == last_row:  # so the final model made what it stores
-            return Predicted(check.frames, Detections.join([image.learned for image in check.images if image.learned]))
+            return Predicted(
+                check.frames, Detections.join([image.learned for image in check.images if image.learned is not None])
+            )
         frames = frames_with_images(check, settings)
         return Predicted(frames, Detections.join(predictor()([frame.path for frame in frames]))) if frames else None
 

@@ -8,6 +8,7 @@ from itertools import accumulate, chain
 
 from mmengine.model import BaseModule
 
+from mmclad.boxes import Boxes
 from mmclad.config.schema import EvaluationSpec, Settings, TaskSpec, TrainSpec
 from mmclad.datasets.checks import check_boxes, check_empty_frames, check_images, check_no_leak
 from mmclad.datasets.frames import Frame, distinct_frames
@@ -20,7 +21,6 @@ from mmclad.datasets.unlabelled import footage_digest, unlabelled_frames, withou
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.trainer import JOINT, Plan
 from mmclad.errors import InputError, listing
-from mmclad.evaluation.detections import ImageDetections
 from mmclad.files.scratch import Scratch
 from mmclad.methods import Method
 from mmclad.models.building import ModelBuilder
@@ -32,7 +32,7 @@ from mmclad.runs.trained import Trained, keeps_fingerprints, read_trained, write
 logger = logging.getLogger(__name__)
 
 # Runs the detector as it stands, on all ranks.
-Detect = Callable[[Sequence[Frame]], list[ImageDetections]]
+Detect = Callable[[Sequence[Frame]], list[Boxes]]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from mmengine.dataset import pseudo_collate
 from mmengine.evaluator import Evaluator
 from torch import Tensor
 
+from mmclad.boxes import Boxes
 from mmclad.config.experiment import Experiment
 from mmclad.config.schema import EvaluationSpec, LoaderSpec, ScenarioSpec, Settings
 from mmclad.datasets.checks import check_empty_frames
@@ -23,10 +24,10 @@ from mmclad.datasets.near_duplicates import Fingerprints, unseen_frames
 from mmclad.datasets.samplers import SampleKey
 from mmclad.datasets.scenario import Scenario, Split
 from mmclad.detection.plans import scored_splits
-from mmclad.detection.stock_runner import DomainMAP, image_detections
+from mmclad.detection.stock_runner import DomainMAP, boxes_of
 from mmclad.engine.distributed import Ranks
 from mmclad.errors import as_input_error, listing
-from mmclad.evaluation.detections import ImageDetections, Predicted, pool_distinct
+from mmclad.evaluation.detections import Predicted, pool_distinct
 from mmclad.evaluation.slices import NOT_STORED_NOTE, SIZE, UNSET, AttributeIndex, parse_keys, slice_scores
 from mmclad.evaluation.summary import summary_of
 from mmclad.files import write_json
@@ -83,11 +84,11 @@ class Inference:
                         use(share[round_], pseudo_collate(next(batches)))
                 on_images(min(size * world_size, len(frames) - round_ * size * world_size))
 
-    def detect(self, detector: BaseDetector, frames: Sequence[Frame], on_images: OnImages) -> list[ImageDetections]:
+    def detect(self, detector: BaseDetector, frames: Sequence[Frame], on_images: OnImages) -> list[Boxes]:
         """The detections on each frame, the same on all ranks."""
 
-        def detections(data: Any) -> list[ImageDetections]:
-            return [image_detections(sample.get('pred_instances')) for sample in detector.test_step(data)]
+        def detections(data: Any) -> list[Boxes]:
+            return [boxes_of(sample.get('pred_instances')) for sample in detector.test_step(data)]
 
         return self._per_frame(detector, frames, detections, on_images)
 
@@ -135,7 +136,7 @@ class Scorer:
         )
         return evaluator.evaluate(len(self.frames))
 
-    def detect(self, detector: BaseDetector, frames: Sequence[Frame], on_images: OnImages) -> list[ImageDetections]:
+    def detect(self, detector: BaseDetector, frames: Sequence[Frame], on_images: OnImages) -> list[Boxes]:
         """The detections of the detector that was scored last. Those that scoring made are used again."""
         if self.metric.has(frames):
             return self.metric.per_image(frames)

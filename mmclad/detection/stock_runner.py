@@ -11,13 +11,14 @@ from mmengine.dist import all_gather_object
 from mmengine.evaluator import BaseMetric
 from torch import Tensor
 
+from mmclad.boxes import Boxes
 from mmclad.config.schema import METRIC_NAMES, EvaluationSpec, ScenarioSpec
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.samplers import Images
 from mmclad.datasets.scenario import Scenario, Split
 from mmclad.detection.learner import DetectionLearner
 from mmclad.errors import InputError, listing
-from mmclad.evaluation.detections import Detections, ImageDetections
+from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.precision import score
 from mmclad.methods.distillation import Distiller
 from mmclad.models.pretrained import load_checked
@@ -33,7 +34,7 @@ class DomainMAP(BaseMetric):
     """Scores several splits from one pass over their images. It matches predictions to them by the image's path."""
 
     default_prefix = 'continual'
-    results: list[tuple[str, ImageDetections]]
+    results: list[tuple[str, Boxes]]
 
     def __init__(
         self, splits: Sequence[Split], classes: Sequence[str], spec: EvaluationSpec, prefix: str | None = None
@@ -43,11 +44,11 @@ class DomainMAP(BaseMetric):
         self.classes = classes
         self.spec = spec
         self.scores: list[dict[str, Any]] = []  # for each split, after the latest pass
-        self._by_image: dict[str, ImageDetections] = {}
+        self._by_image: dict[str, Boxes] = {}
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in data_samples:
-            self.results.append((_key(sample['img_path']), image_detections(sample['pred_instances'])))
+            self.results.append((_key(sample['img_path']), boxes_of(sample['pred_instances'])))
 
     def evaluate(self, size: int) -> dict[str, float]:
         # MMEngine's way of collecting assumes equal shares, and leaves a folder behind.
@@ -55,7 +56,7 @@ class DomainMAP(BaseMetric):
         self.results = []
         return {f'{self.prefix}/{name}': value for name, value in self.compute_metrics(results).items()}
 
-    def compute_metrics(self, results: list[tuple[str, ImageDetections]]) -> dict[str, float]:
+    def compute_metrics(self, results: list[tuple[str, Boxes]]) -> dict[str, float]:
         self._by_image = dict(results)
         self.scores = [
             score(split.frames, self.detections(split.frames), self.classes, self.spec) for split in self.splits
@@ -71,7 +72,7 @@ class DomainMAP(BaseMetric):
         """Whether the latest pass predicted all these frames."""
         return all(_key(frame.path) in self._by_image for frame in frames)
 
-    def per_image(self, frames: Sequence[Frame]) -> list[ImageDetections]:
+    def per_image(self, frames: Sequence[Frame]) -> list[Boxes]:
         """What the latest pass found on each frame."""
         try:
             return [self._by_image[_key(frame.path)] for frame in frames]
@@ -83,12 +84,11 @@ class DomainMAP(BaseMetric):
         return Detections.join(self.per_image(frames))
 
 
-def image_detections(found: Mapping[str, Tensor]) -> ImageDetections:
+def boxes_of(found: Mapping[str, Tensor]) -> Boxes:
     """MMDetection's predicted instances of one image, as arrays."""
-    boxes, scores = (found[key].cpu().double().numpy().copy() for key in ('bboxes', 'scores'))
-    boxes[:, 2:] -= boxes[:, :2]
-    # Rounded here and not on saving, so that the kept predictions give the same scores again.
-    return boxes.round(4), scores.round(9), found['labels'].cpu().numpy()
+    return Boxes(
+        found['bboxes'].cpu().double().numpy(), found['scores'].cpu().double().numpy(), found['labels'].cpu().numpy()
+    )
 
 
 def _key(path: str | Path) -> str:
@@ -131,7 +131,7 @@ class ContinualMAP(DomainMAP):
             )
         self._earlier = {name: stored[name] for name in learned}
 
-    def compute_metrics(self, results: list[tuple[str, ImageDetections]]) -> dict[str, float]:
+    def compute_metrics(self, results: list[tuple[str, Boxes]]) -> dict[str, float]:
         flat = super().compute_metrics(results)
         now = {split.task: flat[key] for split in self.splits if (key := f'{split.task}/{self.spec.metric}') in flat}
         falls = {f'{name}/forgetting': score - now[name] for name, score in self._earlier.items() if name in now}

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from mmengine.model import BaseModule
 
+from mmclad.boxes import Boxes
 from mmclad.config.schema import EvaluationSpec, Settings, TaskSpec, normalize_name
 from mmclad.datasets.checks import check_boxes, check_images
 from mmclad.datasets.formats.coco import read_coco
@@ -21,7 +22,7 @@ from mmclad.datasets.separation import Division, divide_new_footage, separated, 
 from mmclad.detection.plans import Detect, DetectionPlan, JointPlan, Stage
 from mmclad.engine.distributed import Ranks
 from mmclad.errors import InputError
-from mmclad.evaluation.detections import Detections, ImageDetections
+from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.prediction_files import OwnPredictions
 from mmclad.files import read_json, write_json
 from mmclad.memory.policies import blend
@@ -92,7 +93,7 @@ class ImportPlan(DeployedPlan):
         val.frames[:] = unseen
 
     def _keep_check_set(self, column: int, check: CheckSet) -> None:
-        own = OwnPredictions.of(check.frames, [image.learned for image in check.images if image.learned])
+        own = OwnPredictions.of(check.frames, [image.learned for image in check.images if image.learned is not None])
         images = [image for image, is_own in zip(check.images, own.is_own, strict=True) if not is_own]
         if not any(len(image.frame.boxes) for image in images):
             raise InputError(
@@ -273,7 +274,7 @@ class UpdatePlan(DeployedPlan):
         for path in (self._folder.report, self._folder.gate, *late):
             path.unlink(missing_ok=True)
 
-    def _write_learned(self, column: int, learned: Sequence[ImageDetections]) -> None:
+    def _write_learned(self, column: int, learned: Sequence[Boxes]) -> None:
         """Store what the gate compares with. An old domain's earlier images are the first of its column."""
         split = self.scored[column]
         annotations = Detections.join(learned).to_coco(split.frames, split.category_ids) if learned else []
@@ -289,7 +290,7 @@ class UpdatePlan(DeployedPlan):
             is_doubtful = old.provenance.maybe_trained_on or bool(fresh and self._is_doubtful)
             provenance = replace(old.provenance, maybe_trained_on=is_doubtful)
             check = CheckSet(old.name, blend(images, fresh, old.rounds), provenance, old.rounds + bool(fresh))
-            if fresh or not all(image.learned for image in old.images):  # it has grown
+            if fresh or any(image.learned is None for image in old.images):  # it has grown
                 check = check.cut_to(self._settings.check.size, len(self.scenario.classes), set(self._fresh.frames))
         write_check_set(self._folder, column, check, self._settings)
 

@@ -7,18 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from mmclad.boxes import Boxes
 from mmclad.datasets.formats.coco import Results, read_plain_results
 from mmclad.datasets.formats.records import Records, id_key, places_of
 from mmclad.datasets.frames import Frame, FrameTable, ImageId, distinct_frames
 from mmclad.files import read_json, without_collection
 
-# The boxes (x, y, width, height), scores and labels of one image.
-ImageDetections = tuple[np.ndarray, np.ndarray, np.ndarray]
-
 
 @dataclass(frozen=True)
 class Detections:
-    """A detector's boxes on a list of frames, one row for each box."""
+    """The ``Boxes`` of a list of frames as one table, which scoring needs to be quick."""
 
     images: np.ndarray  # indices into the frames
     boxes: np.ndarray  # rows of x, y, width, height
@@ -26,11 +24,12 @@ class Detections:
     labels: np.ndarray
 
     @classmethod
-    def join(cls, per_image: Sequence[ImageDetections]) -> 'Detections':
+    def join(cls, per_image: Sequence[Boxes]) -> 'Detections':
         """Gather the detections of each image in turn."""
-        boxes, scores, labels = zip(*per_image, strict=True)
-        images = np.repeat(np.arange(len(per_image)), list(map(len, scores)))
-        return cls(images, np.concatenate(boxes), np.concatenate(scores), np.concatenate(labels))
+        images = np.repeat(np.arange(len(per_image)), list(map(len, per_image)))
+        boxes = np.concatenate([found.xywh for found in per_image])
+        scores = np.concatenate([found.scores for found in per_image])
+        return cls(images, boxes, scores, np.concatenate([found.labels for found in per_image]))
 
     @classmethod
     @without_collection()
@@ -66,10 +65,10 @@ class Detections:
         """Each column as plain values."""
         return {key: column.tolist() for key, column in vars(self).items()}
 
-    def of_image(self, index: int) -> ImageDetections:
-        """The boxes, scores and labels of one image."""
+    def of_image(self, index: int) -> Boxes:
+        """Those of one image."""
         kept = self.images == index
-        return self.boxes[kept], self.scores[kept], self.labels[kept]
+        return Boxes.from_xywh(self.boxes[kept], self.scores[kept], self.labels[kept])
 
     def only(self, kept: np.ndarray) -> 'Detections':
         """The detections that ``kept`` picks."""

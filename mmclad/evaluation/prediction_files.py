@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmclad.background import in_background
+from mmclad.boxes import Boxes
 from mmclad.config.names import normalize_name
 from mmclad.datasets.formats.coco import Results, annotation_boxes, read_plain_results
 from mmclad.datasets.formats.finder import path_parts
@@ -19,7 +20,7 @@ from mmclad.datasets.formats.records import Records, id_key, image_size
 from mmclad.datasets.frames import Frame, FrameTable
 from mmclad.datasets.sizes import Size, check_pixels, count_fractions, is_same_shape, is_same_size
 from mmclad.errors import InputError, listing
-from mmclad.evaluation.detections import Detections, ImageDetections, id_positions
+from mmclad.evaluation.detections import Detections, id_positions
 from mmclad.evaluation.matching import overlaps
 from mmclad.files import portable_path, read_json, size_of, without_collection
 
@@ -185,8 +186,7 @@ def _better_scale(detections: Detections, frames: Sequence[Frame]) -> tuple[floa
     # A prediction and its object differ by the same factors in their centres and in their sides.
     ratios = []
     for at in places:
-        boxes, scores, _ = sample.of_image(at)
-        ours = _centred(boxes[np.argsort(-scores)[:_BOXES_SAMPLED]])
+        ours = _centred(sample.of_image(at).surest_first().xywh[:_BOXES_SAMPLED])
         theirs = _centred(frames[at].boxes[:_BOXES_SAMPLED])
         pairs = np.log(theirs[:, None] / ours).reshape(-1, 4)
         ratios.append(pairs[(np.abs(pairs[:, :2] - pairs[:, 2:]) < 0.2).all(axis=1), :2])
@@ -262,7 +262,7 @@ class OwnPredictions:
     is_all: bool  # so many of the boxes are the model's that nobody can have drawn them
 
     @classmethod
-    def of(cls, frames: Sequence[Frame], found: Sequence[ImageDetections]) -> 'OwnPredictions':
+    def of(cls, frames: Sequence[Frame], found: Sequence[Boxes]) -> 'OwnPredictions':
         """Compare the frames' labels with what a model ``found`` on each."""
         offsets = [_offsets(frame, boxes) for frame, boxes in zip(frames, found, strict=True)]
         is_own = np.array([len(part) > 0 and (abs(part) <= _EXACT).all() for part in offsets], bool)
@@ -278,13 +278,12 @@ class OwnPredictions:
         return cls(is_own | is_all, is_all)
 
 
-def _offsets(frame: Frame, found: ImageDetections) -> np.ndarray:
+def _offsets(frame: Frame, found: Boxes) -> np.ndarray:
     """For each object, how far its corners are from those of the nearest detection of its class."""
-    boxes, _, labels = found
     objects = frame.only(~frame.crowd)
-    if not len(boxes):
+    if not len(found):
         return np.full((len(objects.boxes), 4), np.inf)
-    offsets = objects.boxes[:, None] - boxes
+    offsets = objects.boxes[:, None] - found.xywh
     offsets[..., 2:] += offsets[..., :2]
-    offsets[objects.labels[:, None] != labels] = np.inf
+    offsets[objects.labels[:, None] != found.labels] = np.inf
     return offsets[np.arange(len(offsets)), abs(offsets).max(2).argmin(1)]

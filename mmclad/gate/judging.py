@@ -281,8 +281,8 @@ def _confirmed(line: GateLine, at_thresholds: Sequence[GateLine]) -> GateLine:
 
 
 def _with_boxes(frame: Frame, found: Detections, image: int) -> Frame:
-    boxes, _, labels = found.of_image(image)
-    return Frame(frame.id, frame.path, frame.size, {}, boxes, labels, np.zeros(len(labels), bool))
+    boxes = found.of_image(image)
+    return Frame(frame.id, frame.path, frame.size, {}, boxes.xywh, boxes.labels, np.zeros(len(boxes), bool))
 
 
 def _may_be_trained_on(evidence: Evidence) -> bool:

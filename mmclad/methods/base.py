@@ -12,9 +12,9 @@ from mmdet.structures import DetDataSample
 from pydantic import Field
 from torch import Tensor
 
+from mmclad.boxes import Boxes
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.samplers import Images, TrainingData
-from mmclad.evaluation.detections import ImageDetections
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -42,7 +42,7 @@ class Domain:
     frames: Sequence[Frame]
     # Takes a function from preprocessed images to a vector for each, and gives a row for each of the frames.
     describe: Callable[[Callable[[Tensor], Tensor]], np.ndarray]
-    detect: Callable[[Sequence[Frame]], list[ImageDetections]]
+    detect: Callable[[Sequence[Frame]], list[Boxes]]
 
 
 @dataclass(frozen=True)

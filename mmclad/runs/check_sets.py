@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mmclad.boxes import Boxes
 from mmclad.config.schema import ScenarioSpec, Settings, SplitSpec, TaskSpec, normalize_name
 from mmclad.datasets.checks import check_empty_frames, check_images
 from mmclad.datasets.footage import Footage
@@ -17,7 +18,6 @@ from mmclad.datasets.holdout import cover, covering_sample, hold_out, hold_out_e
 from mmclad.datasets.near_duplicates import unseen_frames
 from mmclad.datasets.scenario import Scenario, Split
 from mmclad.errors import InputError, suggestion
-from mmclad.evaluation.detections import ImageDetections
 from mmclad.files import atomic_writer, check_format, portable_path, read_json, write_json
 from mmclad.files.scratch import command_folder
 from mmclad.runs.folder import RunFolder
@@ -65,7 +65,7 @@ class CheckImage:
     """A held-out image with its labels."""
 
     frame: Frame
-    learned: ImageDetections | None = None  # what the model found on it when its footage had just been learned
+    learned: Boxes | None = None  # what the model found on it when its footage had just been learned
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,11 @@ class CheckSet:
         frames = [replace(frame, id=number) for number, frame in enumerate(self.frames, 1)]
         return Split(self.name, 'val', folder.check, range(1, classes + 1), self.is_labelled, frames)
 
-    def as_learned(self, parent: Sequence[ImageDetections]) -> list[ImageDetections]:
+    def as_learned(self, parent: Sequence[Boxes]) -> list[Boxes]:
         """What was found on each image when it was learned. For one that was just supplied, the parent stands in."""
-        return [image.learned or found for image, found in zip(self.images, parent, strict=True)]
+        return [
+            found if image.learned is None else image.learned for image, found in zip(self.images, parent, strict=True)
+        ]
 
     def has_labels_of(self, frames: Sequence[Frame]) -> bool:
         """Whether these frames have the same boxes as the check images, one by one."""
@@ -115,12 +117,12 @@ def write_check_set(folder: RunFolder, column: int, check: CheckSet, settings: S
     store = FrameStore(folder.check, classes)
     records = []
     for image in check.images:
-        assert image.learned
+        assert image.learned is not None
         record = store.check_record(image.frame)
-        (boxes, scores, labels) = image.learned
         if settings.keep_images:
             store.copy_in(image.frame, record)
-        found = dict(boxes=boxes.tolist(), scores=scores.tolist(), classes=[classes[label] for label in labels])
+        names = [classes[label] for label in image.learned.labels]
+        found = dict(boxes=image.learned.xywh.tolist(), scores=image.learned.scores.tolist(), classes=names)
         records.append(dict(record, learned=found))
     provenance = asdict(check.provenance)
     content = dict(name=check.name, rounds=check.rounds, provenance=provenance, has_images=settings.keep_images)
@@ -273,6 +275,5 @@ class _Reader:
             logger.info('%s', message)
 
 
-def _detections(found: dict[str, Any], classes: Sequence[str]) -> ImageDetections:
-    labels = np.array(list(map(classes.index, found['classes'])), np.int64)
-    return np.array(found['boxes'], np.float64).reshape(-1, 4), np.array(found['scores'], np.float64), labels
+def _detections(found: dict[str, Any], classes: Sequence[str]) -> Boxes:
+    return Boxes.from_xywh(found['boxes'], found['scores'], list(map(classes.index, found['classes'])))

@@ -3,20 +3,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mmclad.boxes import Boxes
 from mmclad.datasets.frames import Frame
 from mmclad.evaluation.prediction_files import OwnPredictions
 
 RANDOM = np.random.default_rng(0)
-FOUND = [(RANDOM.uniform(10, 90, (6, 4)), RANDOM.random(6), np.arange(6) % 2) for _ in range(10)]
+FOUND = [Boxes.from_xywh(RANDOM.uniform(10, 90, (6, 4)), RANDOM.random(6), np.arange(6) % 2) for _ in range(10)]
 
 
 def labelled(changes):
     """The first three boxes of each image as labels, with their corners changed."""
     frames = []
-    for (boxes, _, labels), change in zip(FOUND, changes, strict=True):
-        corners = change(np.c_[boxes[:3, :2], boxes[:3, :2] + boxes[:3, 2:]])
+    for found, change in zip(FOUND, changes, strict=True):
+        corners = change(found.xyxy[:3].copy())
         sides = np.c_[corners[:, :2], corners[:, 2:] - corners[:, :2]]
-        frames.append(Frame(0, Path(), None, {}, sides, labels[:3], np.zeros(3, bool)))
+        frames.append(Frame(0, Path(), None, {}, sides, found.labels[:3], np.zeros(3, bool)))
     return OwnPredictions.of(frames, FOUND)
 
 

@@ -85,7 +85,7 @@ def test_pooling_counts_an_image_once_and_only_for_the_classes_that_it_has_label
     parts = [predicted(frame('a', [0]), frame('b', [1])), predicted(frame('b', [1, 2]), frame('c', [2]))]
     pooled = pool_distinct(parts, [[0, 1], [1, 2]])
     assert [part.labels.tolist() for part in pooled.frames] == [[0], [1, 2], [2]]
-    assert [pooled.found.of_image(image)[2].tolist() for image in range(3)] == [[0, 1], [0, 1, 2], [1, 2]]
+    assert [pooled.found.of_image(image).labels.tolist() for image in range(3)] == [[0, 1], [0, 1, 2], [1, 2]]
 
 
 def test_a_key_with_too_many_values_is_refused():

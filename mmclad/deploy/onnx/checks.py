@@ -16,6 +16,7 @@ import onnxruntime
 import torch
 from mmengine.model import revert_sync_batchnorm
 
+from mmclad.boxes import Boxes
 from mmclad.config.experiment import Experiment
 from mmclad.config.schema import LoaderSpec, Settings, normalize_name
 from mmclad.datasets.footage import spool_footage
@@ -25,11 +26,11 @@ from mmclad.datasets.images import as_displayed, open_rgb, read_header
 from mmclad.demo.scenes import write_scenes
 from mmclad.deploy.onnx.graph import INPUT, OUTPUTS, Geometry, Size
 from mmclad.detection.scoring import Inference
-from mmclad.detection.stock_runner import image_detections
+from mmclad.detection.stock_runner import boxes_of
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.hooks import ProgressBar
 from mmclad.errors import InputError, MmcladError, as_input_error, listing, printable
-from mmclad.evaluation.detections import Detections, ImageDetections
+from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.precision import score
 from mmclad.files import atomic_writer, portable_path
 from mmclad.runs.check_sets import CheckSet, read_check_sets, stored_check_set
@@ -159,7 +160,7 @@ def run_model(detector: Any, experiment: Experiment, sets: Sequence[ImageSet]) -
     inference = replace(Inference.of(experiment, Ranks('none')), loader=LoaderSpec())
     seconds = []
 
-    def detect(frame: Frame) -> ImageDetections:
+    def detect(frame: Frame) -> Boxes:
         samples = []
 
         def step(_: range, data: Any) -> None:
@@ -168,7 +169,7 @@ def run_model(detector: Any, experiment: Experiment, sets: Sequence[ImageSet]) -
             seconds.append(time.perf_counter() - start)
 
         inference.run(detector, [frame], step, lambda _: None)
-        return image_detections(samples[0].pred_instances)
+        return boxes_of(samples[0].pred_instances)
 
     return Findings(_over(sets, detect, 'checking in torch'), 1000 * statistics.median(seconds))
 
@@ -180,7 +181,7 @@ def run_graph(graph: onnx.ModelProto, geometry: Geometry, sets: Sequence[ImageSe
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = _ERRORS_ONLY
 
-    def detect(frame: Frame) -> ImageDetections:
+    def detect(frame: Frame) -> Boxes:
         image = geometry.read(frame.path)
         start = time.perf_counter()
         corners, scores, labels = session.run(OUTPUTS, {INPUT: image})
@@ -193,10 +194,10 @@ def run_graph(graph: onnx.ModelProto, geometry: Geometry, sets: Sequence[ImageSe
         return Findings(_over(sets, detect, 'checking in onnxruntime'), 1000 * statistics.median(seconds))
 
 
-def _over(sets: Sequence[ImageSet], detect: Callable[[Frame], ImageDetections], status: str) -> list[Detections]:
+def _over(sets: Sequence[ImageSet], detect: Callable[[Frame], Boxes], status: str) -> list[Detections]:
     with closing(ProgressBar(sum(len(images.frames) for images in sets))) as bar:
 
-        def counted(frame: Frame) -> ImageDetections:
+        def counted(frame: Frame) -> Boxes:
             bar.advance(1, status)
             return detect(frame)
 

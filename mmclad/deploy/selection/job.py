@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from mmclad.boxes import Boxes
 from mmclad.datasets.footage import Footage
 from mmclad.datasets.formats import pre_labels
 from mmclad.datasets.formats.finder import files_under
@@ -21,7 +22,6 @@ from mmclad.deploy.selection.survey import KnownImages, Novelty, Survey, choose,
 from mmclad.deploy.thresholds import class_thresholds
 from mmclad.engine.hooks import ProgressBar
 from mmclad.errors import InputError, listing
-from mmclad.evaluation.detections import ImageDetections
 from mmclad.files import write_json, write_text
 from mmclad.files.outputs import Output
 from mmclad.files.scratch import Scratch
@@ -45,7 +45,7 @@ class PreLabelled:
     name: str
     size: tuple[int, int]
     origin: dict[str, Any]
-    detections: ImageDetections
+    detections: Boxes
 
     def boxes(self) -> list[tuple[list[float], float, int]]:
         """Each box within the image, to the hundredth of a pixel that CVAT exports, with its score and label."""

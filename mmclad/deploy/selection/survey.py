@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from mmclad.boxes import Boxes
 from mmclad.config.schema import normalize_name
 from mmclad.datasets.footage import Footage, Still, spool_footage, warn_of_unreadable
 from mmclad.datasets.frames import Frame
@@ -22,7 +23,6 @@ from mmclad.deploy.predict import Predictor
 from mmclad.deploy.thresholds import frames_with_images
 from mmclad.engine.hooks import ProgressBar
 from mmclad.errors import InputError, listing, suggestion
-from mmclad.evaluation.detections import ImageDetections
 from mmclad.files import portable_path
 from mmclad.models.adapted_detector import Router
 from mmclad.runs.check_sets import stored_check_set
@@ -131,7 +131,7 @@ class Survey:
     candidates: Candidates
     _boxes: np.ndarray  # for each still, rows of x, y, width, height, score and label; a score of -1 pads
 
-    def detections(self, row: int, least: np.ndarray) -> ImageDetections:
+    def detections(self, row: int, least: np.ndarray) -> Boxes:
         """The boxes of one still that reach the ``least`` score of their class."""
         boxes = self._boxes[row]
         kept = boxes[boxes[:, 4] >= least[boxes[:, 5].astype(int)].astype(boxes.dtype)].astype(np.float64)
@@ -199,7 +199,7 @@ def survey(predictor: Predictor, footage: Footage, known: np.ndarray, scratch: P
     return Survey(stills, seen, candidates, boxes.array())
 
 
-def _padded(detections: ImageDetections) -> np.ndarray:
+def _padded(detections: Boxes) -> np.ndarray:
     rows = np.column_stack(detections)[np.argsort(-detections[1], kind='stable')[:_MOST_BOXES]]
     return np.r_[rows, np.full((_MOST_BOXES - len(rows), 6), -1)]
 
