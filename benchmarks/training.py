@@ -11,7 +11,6 @@ from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from benchmarks.race import Contender, Figures, race, started, with_speedup
 from benchmarks.workload import Workload, lap_hook, write_images
@@ -20,7 +19,6 @@ from mmclad.config.experiment import read_config
 
 _SMALL = (640, 360)
 _FULL_HD = (1920, 1080)
-_VARIANTS = ('plain_convolutions', 'channels_last_convolutions', 'plain_roi_align')
 
 
 def train_step(folder: Path) -> Figures:
@@ -65,18 +63,16 @@ def busy_machine(folder: Path) -> Figures:
 
 
 def fast_paths(folder: Path) -> Figures:
-    """How many times as long a step takes with torch's own operations in the place of hand-written ones."""
+    """How many times as long a step takes with torchvision's RoIAlign in the place of ours."""
     figures: Figures = {}
     half_size = {'train_pipeline.2.scale': (667, 400)}
     for config, options, rounds in (('bdd_mini/finetune', {}, 5), ('clad_d/finetune', half_size, 2)):
         workload = replace(_workload(folder, config, _SMALL), options=options)
-        with started(dict(only=partial(_variants_in_turn, workload))) as run:
-            # The first round prepares each variant's kernels.
-            steps = [{name: run(1, 0)['only'] for name in ('ours', *_VARIANTS)} for _ in range(1 + rounds)][1:]
+        with started(dict(only=partial(_roi_aligns_in_turn, workload))) as run:
+            run(2, 0)  # prepares the kernels of both
+            pairs = [(run(1, 0)['only'], run(1, 0)['only']) for _ in range(rounds)]
         figures[config] = {
-            clock: {
-                name: statistics.median(step[name][clock] / step['ours'][clock] for step in steps) for name in _VARIANTS
-            }
+            clock: statistics.median(plain[clock] / ours[clock] for ours, plain in pairs)
             for clock in ('seconds', 'cpu_seconds')
         }
     return figures
@@ -140,31 +136,16 @@ def _spinning(contender: Contender, lap: Callable[[], None]) -> None:
     contender(lap)
 
 
-def _variants_in_turn(workload: Workload, lap: Callable[[], None]) -> None:
-    import torch
+def _roi_aligns_in_turn(workload: Workload, lap: Callable[[], None]) -> None:
     from mmcv.ops import RoIAlign
-    from torch import nn
 
-    from mmclad.speedups import convolution, roi_align, winograd
+    from mmclad.speedups.layers import SummedRoIAlign
 
-    def channels_last(conv: nn.Conv2d, maps: torch.Tensor) -> torch.Tensor:
-        return nn.Conv2d.forward(conv, maps.contiguous(memory_format=torch.channels_last))
-
-    never = patch.object(winograd, 'suits', lambda *_, **__: False)
-    patches: list[list[Any]] = [
-        [],
-        [never, patch.object(convolution.MatrixConv2d, 'forward', nn.Conv2d.forward)],
-        [never, patch.object(convolution.MatrixConv2d, 'forward', channels_last)],
-        [patch.object(roi_align.SummedRoIAlign, 'forward', RoIAlign.forward)],
-    ]
-    turns = cycle(patches)
-    stack = ExitStack()
+    turns = cycle([SummedRoIAlign.forward, RoIAlign.forward])
 
     def next_turn() -> None:
         lap()
-        stack.close()
-        for each in next(turns):
-            stack.enter_context(each)
+        SummedRoIAlign.forward = next(turns)  # type: ignore[method-assign]
 
     _ours(workload, next_turn)
 

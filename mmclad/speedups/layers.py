@@ -16,10 +16,7 @@ from mmdet.models.layers import ResLayer
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mmclad.speedups.convolution import MatrixConv2d
-from mmclad.speedups.winograd import FixedConv2d
-
-_FOLDABLE = {nn.Conv2d, MatrixConv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d, nn.AvgPool2d}
+_FOLDABLE = {nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d, nn.AvgPool2d}
 _CONTAINERS = {nn.Sequential, ResLayer, BasicBlock, Bottleneck}
 
 
@@ -186,9 +183,6 @@ class FoldingResNet(ResNet):
         if index not in self._folded or self._folded[index][0] != versions:
             with torch.no_grad():
                 folded = fuse_conv_bn(copy.deepcopy(stage)).requires_grad_(False)
-            for conv in folded.modules():
-                if isinstance(conv, nn.Conv2d):
-                    conv.__class__ = FixedConv2d
             self._folded[index] = versions, folded.to(memory_format=torch.channels_last)
         return self._folded[index][1]
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from mmclad.compat.ops import is_compiled_op
 from mmclad.config.schema import TuningSpec
-from mmclad.speedups.convolution import MatrixConv2d
 from mmclad.speedups.layers import (
     FoldingResNet,
     FusedWindowMSA,
@@ -89,7 +88,7 @@ def tune_model(model: Any, spec: TuningSpec, device: torch.device) -> Any:
         batch_training_step(model)
         send_images_ahead(model)
     if device.type == 'cpu' and spec.cpu:
-        for tuned in (MatrixConv2d, FoldingResNet, SummedRoIAlign):
+        for tuned in (FoldingResNet, SummedRoIAlign):
             swap_forward(model, tuned)
         if isinstance(rpn := getattr(model, 'rpn_head', None), RPNHead):
             _suppress_by_level(rpn.test_cfg, (model.train_cfg or {}).get('rpn_proposal'))

@@ -12,10 +12,8 @@ from torch import nn
 
 from mmclad.classification.classifier import Classifier
 from mmclad.config.schema import TuningSpec
-from mmclad.speedups.convolution import MatrixConv2d
 from mmclad.speedups.layers import SummedRoIAlign
 from mmclad.speedups.switches import tune_model
-from mmclad.speedups.winograd import FixedConv2d
 
 CPU = torch.device('cpu')
 
@@ -53,33 +51,6 @@ def test_roi_align_equals_torchvisions(sampling_ratio, seed):
             lambda *inputs: torchvision.ops.roi_align(*inputs, (3, 5), 0.25, sampling_ratio, True), maps, rois
         ),
     )
-
-
-@pytest.mark.parametrize(
-    ('arguments', 'size'),
-    [
-        (dict(kernel_size=3, padding=1), (2, 3)),
-        (dict(kernel_size=3, padding=1, stride=2, bias=False), (7, 4)),
-        (dict(kernel_size=(1, 3), padding=(0, 1)), (4, 4)),
-        (dict(kernel_size=1), (3, 4)),
-        (dict(kernel_size=1, stride=2, bias=False), (13, 18)),
-        (dict(kernel_size=3, padding=1), (61, 42)),
-        (dict(kernel_size=3, padding=1, bias=False), (40, 63)),
-        (dict(kernel_size=3, padding='same', groups=2), (2, 3)),
-    ],
-)
-def test_a_convolution_equals_torchs(arguments, size):
-    conv, maps = nn.Conv2d(128, 130, **arguments), torch.randn(2, 128, *size)
-    assert type(tuned(conv)) is MatrixConv2d
-    assert_near(outputs_and_gradients(tuned(conv), maps), outputs_and_gradients(conv, maps))
-
-
-@pytest.mark.parametrize('size', [(12, 16), (13, 18), (1, 199), (3, 3)])
-@torch.no_grad()
-def test_a_fixed_convolution_equals_torchs(size):
-    conv, maps = FixedConv2d(128, 130, 3, padding=1), torch.randn(2, 128, *size)
-    assert_near(conv(maps), nn.Conv2d.forward(conv, maps))
-    assert (conv._kernels is None) == (size == (3, 3))
 
 
 def resnet(kind=ResNet, depth=18, **arguments):
@@ -133,7 +104,7 @@ def test_a_folded_stage_follows_its_weights_and_hooks():
 
 def test_the_switch_turns_it_all_off():
     backbone = tune_model(resnet(base_channels=8), TuningSpec(cpu=False), CPU)
-    assert (type(backbone), type(backbone.conv1)) == (ResNet, nn.Conv2d)
+    assert type(backbone) is ResNet
 
 
 @pytest.mark.parametrize(('model_name', 'is_channels_last'), [('test_resnet', False), ('test_efficientnet', True)])

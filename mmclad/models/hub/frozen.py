@@ -14,8 +14,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from mmclad.speedups.convolution import MatrixConv2d
-
 # Gives the tensor that is kept under a key, and calls the function only if there is none yet.
 Cache = Callable[[str, Callable[[], Tensor]], Tensor]
 _FROZEN_NORM_EPS = 1e-5
@@ -87,8 +85,6 @@ class FrozenFeatures:
         config = self._model.config.backbone_config
         is_resnet = re.fullmatch(r'resnet\d*', getattr(config, 'backbone', config.model_type))
         for parent in list(backbone.modules()):
-            if type(parent) is MatrixConv2d:
-                parent.__class__ = nn.Conv2d  # type: ignore[assignment]
             for (_, conv), (name, norm) in pairwise(list(parent.named_children())):
                 if is_resnet and isinstance(conv, nn.Conv2d) and hasattr(norm, 'running_var'):
                     conv.weight, conv.bias = fuse_conv_bn_weights(
