@@ -133,11 +133,10 @@ def _floor(score: float, tolerance: float) -> float:
 def _self_labelled(task: Task) -> list[Frame]:
     """Some unlabelled frames with the detector's confident boxes, which merging should then keep."""
     frames = spread(task.unlabelled, _IMAGES // 2)
+    confident = [found.above(CONFIDENT) for found in task.detect(frames)]
     return [
-        Frame(frame.id, frame.path, frame.size, {}, boxes, labels, np.zeros(len(labels), bool)).only(
-            scores >= CONFIDENT
-        )
-        for frame, (boxes, scores, labels) in zip(frames, task.detect(frames), strict=True)
+        Frame(frame.id, frame.path, frame.size, {}, found.xywh, found.labels, np.zeros(len(found), bool))
+        for frame, found in zip(frames, confident, strict=True)
     ]
 
 

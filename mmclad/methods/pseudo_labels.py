@@ -145,9 +145,10 @@ class PseudoLabels(Method):
         if not (unlabelled := [label for label in range(task.old_classes) if label not in task.labelled]):
             return
         frames = _with_labels(task.frames)
-        for frame, (boxes, scores, labels) in zip(frames, task.detect(frames), strict=True):
-            kept = (scores >= self._min_score) & np.isin(labels, unlabelled) & ~_is_labelled(boxes, frame)
-            self._found.append((torch.tensor(boxes[kept]), torch.tensor(labels[kept])))
+        for frame, found in zip(frames, task.detect(frames), strict=True):
+            confident = found.above(self._min_score)
+            kept = confident[np.isin(confident.labels, unlabelled) & ~_is_labelled(confident.xywh, frame)]
+            self._found.append((torch.tensor(kept.xywh), torch.tensor(kept.labels)))
         count = sum(len(boxes) for boxes, _ in self._found)
         logger.info('The model labelled %d old objects in %s.', count, task.name)
 

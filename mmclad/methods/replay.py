@@ -90,13 +90,14 @@ class Replay(Method):
         thresholds = self._thresholds(task)
         sample = spread(task.unlabelled, 2 * self._memory.per_task)
         frames = []
-        for frame, (boxes, scores, labels) in zip(sample, task.detect(sample), strict=True):
-            is_sure = scores >= thresholds[labels]
-            is_kept = is_sure | (
-                (scores >= _DOUBTFUL * np.minimum(thresholds[labels], 1)) & ~_touch(boxes, boxes[is_sure])
-            )
+        for frame, found in zip(sample, task.detect(sample), strict=True):
+            boxes = found.xywh
+            cuts = thresholds[found.labels]
+            is_sure = found.scores >= cuts
+            is_doubtful = (found.scores >= _DOUBTFUL * np.minimum(cuts, 1)) & ~_touch(boxes, boxes[is_sure])
             if is_sure.any():
-                frames.append(Frame(frame.id, frame.path, frame.size, {}, boxes, labels, ~is_sure).only(is_kept))
+                labelled = Frame(frame.id, frame.path, frame.size, {}, boxes, found.labels, ~is_sure)
+                frames.append(labelled.only(is_sure | is_doubtful))
         return frames
 
     def _thresholds(self, task: Task) -> np.ndarray:

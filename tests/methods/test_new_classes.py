@@ -10,6 +10,7 @@ from forked import Forked, without_supervisor
 from mmengine.registry import init_default_scope
 from support import QUICK, edit, finish, read, same_weights, small_config, toy_batch, train_arguments, weights
 
+from mmclad.boxes import Boxes
 from mmclad.cli import main
 from mmclad.config.experiment import load_experiment
 from mmclad.datasets.frames import Frame
@@ -70,7 +71,7 @@ def test_pseudo_labels_are_the_confident_boxes_of_unlabelled_old_classes():
         ([1.0, 0, 10, 10], 0.9, 0),  # the truck
         strict=True,
     )
-    method, found = PseudoLabels(), [tuple(map(np.array, (boxes, scores, labels)))]
+    method, found = PseudoLabels(), [Boxes.from_xywh(boxes, scores, labels)]
     frames = [frame.only(np.array([False])), frame]  # the first has nothing new to teach
     method.start_task(SimpleNamespace(name='', frames=frames, old_classes=2, labelled=[1, 2], detect=lambda _: found))
     (labelled,) = method.training_data(TrainingData(frames)).frames

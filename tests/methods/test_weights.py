@@ -9,6 +9,7 @@ import torch
 from mmengine.model import BaseModel
 from torch import nn
 
+from mmclad.boxes import Boxes
 from mmclad.datasets.frames import Frame
 from mmclad.methods.ewc import EWC
 from mmclad.methods.merging import WeightAveraging, WeightMerging
@@ -62,7 +63,7 @@ def ten_objects(model, index, new_classes=0):
 
     def detect(frames):
         count = int(model.weight)
-        return [(boxes[:count], np.ones(10)[:count], labels[:count])]
+        return [Boxes.from_xywh(boxes, np.ones(10), labels)[:count]]
 
     frame = Frame(1, Path('a.jpg'), None, {}, boxes, labels, np.zeros(10, bool))
     return SimpleNamespace(name='', index=index, old_classes=2, new_classes=new_classes, frames=[frame], detect=detect)
