@@ -16,7 +16,7 @@ def test_a_wheel_trains_from_its_packaged_configs(scenes, tmp_path):
         )
 
     train = ['train', 'demo/finetune', '--data-root', str(scenes), '--limit', '2']
-    code = f'from mmclad import cli, compat; print(compat.configs.PACKAGED_CONFIGS); exit(cli.main({train}))'
+    code = f'from mmclad import cli, compat; print(compat.mmengine_patches.PACKAGED_CONFIGS); exit(cli.main({train}))'
     done = finish(start([sys.executable, '-c', code], cwd=tmp_path, PYTHONPATH=tmp_path / 'site'))
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[0] == str(tmp_path / 'site' / 'mmclad' / 'configs')

@@ -1,9 +1,9 @@
 """All that bridges MMEngine and MMCV to today's Python and PyTorch. Nothing else patches them."""
 
-from mmclad.compat.after_import import after_import
 from mmclad.compat.extension import arm_stand_in
 from mmclad.compat.mmengine_patches import patch_config_loading, patch_package_lookup
 
+# MMCV installs the OpenCV that needs a desktop's libraries, which servers and containers lack.
 OPENCV_ADVICE = (
     'Run `pip install --force-reinstall --no-deps opencv-python-headless`, or `apt-get install libgl1 libglib2.0-0`.'
 )
@@ -17,9 +17,5 @@ def lacks_desktop_library(error: ImportError) -> bool:
 def install() -> None:
     """Apply every patch. ``import mmclad`` calls this."""
     arm_stand_in()
-    after_import('mmengine', _patch_mmengine)
-
-
-def _patch_mmengine() -> None:
     patch_package_lookup()
     patch_config_loading()

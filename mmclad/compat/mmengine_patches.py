@@ -7,6 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import mmengine.config.config
+import mmengine.utils.package_utils
+from mmengine.config import Config
+from mmengine.config.utils import _get_external_cfg_base_path
+
 PREFIX = 'mmclad::'
 _PIPELINES = {'train_pipeline', 'test_pipeline'}
 _package = Path(__file__).parents[1]
@@ -33,9 +38,6 @@ def _find_loader(name: str) -> Loader | None:
 
 def patch_package_lookup() -> None:
     """Make MMEngine find packages through ``importlib``."""
-    import mmengine.config.config
-    import mmengine.utils.package_utils
-
     for module in (mmengine.utils.package_utils, mmengine.utils, mmengine.config.config):
         vars(module).update(is_installed=_is_installed, get_installed_path=_get_installed_path)
     vars(pkgutil).setdefault('find_loader', _find_loader)
@@ -43,10 +45,6 @@ def patch_package_lookup() -> None:
 
 def patch_config_loading() -> None:
     """Replace the methods of ``Config`` that find a base, copy a file for parsing, and read it."""
-    from mmengine.config import Config
-    from mmengine.config.utils import _get_external_cfg_base_path
-    from mmengine.utils import get_installed_path
-
     stock_base_path = Config._get_cfg_path
     stock_copy = Config._substitute_predefined_vars
 
@@ -55,7 +53,7 @@ def patch_config_loading() -> None:
             return str(PACKAGED_CONFIGS / cfg_path.removeprefix(PREFIX)), None
         cfg_path = cfg_path.replace('\\', '/')
         if cfg_path.startswith('mmdet::_base_/'):  # MMEngine would first look for it in a hundred files about the zoo
-            return _get_external_cfg_base_path(get_installed_path('mmdet'), cfg_path.removeprefix('mmdet::')), 'mmdet'
+            return _get_external_cfg_base_path(_get_installed_path('mmdet'), cfg_path.removeprefix('mmdet::')), 'mmdet'
         return stock_base_path(cfg_path, filename)
 
     def copy_for_parsing(filename: str, temp_config_name: str) -> None:

@@ -1,14 +1,20 @@
-"""What is known about class names: which mean the same, and which is a kind of which."""
+"""Which class names mean the same, which is a kind of which, and so which class a file's category is."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, lru_cache
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import yaml
 from pydantic import BeforeValidator, Field, ValidationError
 
-from mmclad.config.schema import Section, as_list, normalize_name
+from mmclad.config.names import normalize_name
+from mmclad.config.schema import IGNORE, Section, as_list
+from mmclad.datasets.formats.records import id_key
+from mmclad.datasets.frames import DONT_CARE, IGNORED, LEFT_OUT, FrameTable, ImageId
 from mmclad.errors import InputError, suggestion
 from mmclad.files import check_format, read_bytes, read_text
 
@@ -124,6 +130,38 @@ class ClassGraph:
             self._parents[self._class_of(name)] = self._class_of(entry.is_a)
 
 
+def new_labels(table: FrameTable, classes: Sequence[str], class_map: Mapping[str, str | None]) -> np.ndarray:
+    """For each of the table's categories, its label among ``classes``, or LEFT_OUT or IGNORED.
+
+    Another name for one of the classes is refused, since only the user knows whether a "bike" is a bicycle.
+    """
+    by_name = {normalize_name(name): label for label, name in enumerate(classes)}
+    targets = {IGNORE: IGNORED} | by_name
+    mapped = {normalize_name(old): targets.get(normalize_name(new or ''), LEFT_OUT) for old, new in class_map.items()}
+    known = {DONT_CARE: IGNORED} | by_name | mapped
+    for label, name in enumerate(table.classes):
+        meant = None if normalize_name(name) in known else _meant(name, tuple(classes))
+        if meant and _has_boxes(table, label):
+            raise InputError(
+                f'The labels have boxes of "{name}", which seems to be the class "{meant}". Left out, its objects '
+                f'would count as background. If it is that class, add --map "{name}={meant}". If not, drop it with '
+                f'--map "{name}=". In a config, use scenario.class_map.'
+            )
+    return np.array([known.get(normalize_name(name), LEFT_OUT) for name in table.classes], np.int64)
+
+
+def category_ids(table: FrameTable, labels: np.ndarray, classes: int) -> list[ImageId]:
+    """The table's id for each class, given its ``new_labels``. A class that it lacks gets an unused id."""
+    known: dict[int, ImageId] = {}
+    for index, label in enumerate(labels.tolist()):
+        # Roboflow lists an unused category first, which may have the name of a class.
+        if label >= 0 and (label not in known or not _has_boxes(table, table.category_ids.index(known[label]))):
+            known[label] = table.category_ids[index]
+    taken = set(map(id_key, table.category_ids))
+    unused = (id_ for id_ in count(1) if str(id_) not in taken)
+    return [known[label] if label in known else next(unused) for label in range(classes)]
+
+
 def is_slip(first: str, second: str) -> bool:
     """Whether two words differ as a plural or a slip of the keys does. Short words differ as little on purpose."""
     short, long = sorted((first, second), key=len)
@@ -138,6 +176,20 @@ def is_slip(first: str, second: str) -> bool:
         return short[at:] == long[at + 1 :]
     is_swapped = short[at : at + 2] == long[at : at + 2][::-1] and short[at + 2 :] == long[at + 2 :]
     return is_swapped or (len(short) > 6 and at < len(short) - 1 and short[at + 1 :] == long[at + 1 :])
+
+
+@cache
+def _packaged_graph() -> ClassGraph:
+    return ClassGraph.load()
+
+
+@lru_cache(maxsize=4096)
+def _meant(name: str, classes: tuple[str, ...]) -> str | None:
+    return _packaged_graph().meant(name, classes)
+
+
+def _has_boxes(table: FrameTable, label: int) -> bool:
+    return any(label in frame.labels for frame in table.frames)
 
 
 def _is_plural(word: str, singular: str) -> bool:

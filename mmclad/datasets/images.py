@@ -1,7 +1,5 @@
 """Image files as people see them: turned as their EXIF tag says."""
 
-import os
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,14 +20,6 @@ VIDEO_SUFFIXES = frozenset(
 )
 # The EXIF orientations that swap the axes, and whether each then mirrors x and y.
 _QUARTER_TURNS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
-# JPEG's markers: those that start a frame, the one that starts the pixels, and JFIF, tables and comments.
-_FRAME_MARKERS = (0xFFC0, 0xFFC1, 0xFFC2)
-_SCAN_MARKER = 0xFFDA
-_PLAIN_MARKERS = frozenset((0xFFE0, 0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE))
-_SEGMENT = struct.Struct('>HH')
-_FRAME = struct.Struct('>4xBHH')
-_BYTES_SAMPLED = 1024
-_LONGEST_PLAIN_SIDE = 8192
 # How a JPEG and a PNG end, by how they start.
 _ENDINGS = {b'\xff\xd8': b'\xff\xd9', b'\x89P': b'IEND\xaeB`\x82'}
 _IMAGES_SAMPLED = 20
@@ -52,35 +42,12 @@ class Header(NamedTuple):
 def read_header(path: Path) -> Header | None:
     """Read an image's header, or give None if the file is missing or unreadable."""
     try:
-        if size := _plain_jpeg_size(path):
-            return Header(size, 1, True)
         with Image.open(path) as image:
             # Asking a PNG for tags that it has not shown yet would decode it.
             tags = image.getexif() if 'exif' in image.info else {}
             return Header(image.size, tags.get(ExifTags.Base.Orientation, 1), image.format == 'JPEG')
     except (OSError, SyntaxError, Image.DecompressionBombError):
         return None
-
-
-def _plain_jpeg_size(path: Path) -> tuple[int, int] | None:
-    """The size of a JPEG without EXIF or other extras, as cut from video. Pillow takes ten times as long over it."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        start = os.read(descriptor, _BYTES_SAMPLED)
-    finally:
-        os.close(descriptor)
-    at = 2
-    size = None
-    while start[:2] == b'\xff\xd8' and at + _FRAME.size <= len(start):
-        marker, length = _SEGMENT.unpack_from(start, at)
-        if marker not in _PLAIN_MARKERS:
-            if marker not in _FRAME_MARKERS:
-                return size if marker == _SCAN_MARKER else None
-            bits, height, width = _FRAME.unpack_from(start, at)
-            is_usual = bits == 8 and 0 < width <= _LONGEST_PLAIN_SIDE and 0 < height <= _LONGEST_PLAIN_SIDE
-            size = (width, height) if is_usual else None
-        at += 2 + length
-    return None
 
 
 def open_rgb(path: Path, least_side: int | None = None) -> Image.Image:

@@ -1,126 +1,16 @@
-"""Gives frames a scenario's classes, repairs their boxes, and says what was changed or left out."""
+"""Relabels frames and repairs their boxes: it clips them to their image, and drops copies and empty ones."""
 
-import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache, lru_cache
-from itertools import count, pairwise, starmap
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, starmap
 
 import numpy as np
 
-from mmclad.config.schema import IGNORE, normalize_name
-from mmclad.datasets.class_graph import ClassGraph
-from mmclad.datasets.formats.records import id_key
-from mmclad.datasets.frames import DONT_CARE, IGNORED, LEFT_OUT, Frame, FrameTable, ImageId, relabelled_rows
-from mmclad.errors import InputError, listing
-
-logger = logging.getLogger(__name__)
-_packaged_graph = cache(ClassGraph.load)
+from mmclad.datasets.frames import Frame, relabelled_rows
 
 # Exporters round coordinates, so a box may end this many pixels outside its frame and still be right.
 _ROUNDING = 0.05
 _FRAMES_AT_ONCE = 512
-
-
-# MERGED: What reading a scenario repaired, left out or found odd. It is said once, when all splits are read.
-
-
-@dataclass
-class Findings:
-    """Counts of what reading repaired, left out or found odd."""
-
-    repairs: Counter[str] = field(default_factory=Counter)
-    unknown_classes: Counter[str] = field(default_factory=Counter)
-    empty_frames: int = 0
-    count_mismatches: list[str] = field(default_factory=list)
-    unreadable: dict[Path, None] = field(default_factory=dict)
-    remarks: list[str] = field(default_factory=list)
-
-    def note_unreadable(self, frames: Sequence[Frame]) -> None:
-        """Note the frames whose image is there and could not be measured."""
-        for frame in frames:
-            if not (frame.is_measured and frame.size) and frame.path.is_file():
-                self.unreadable[frame.path] = None
-
-    def warn(self) -> None:
-        """Log one warning for each kind of finding."""
-        for remark in dict.fromkeys(self.remarks):
-            logger.warning('%s', remark)
-        if self.unreadable:
-            logger.warning(
-                '%d images cannot be read, and training would stop: %s.',
-                len(self.unreadable),
-                listing(self.unreadable, 3),
-            )
-        if self.repairs['clipped'] or self.repairs['dropped']:
-            logger.warning(
-                'Boxes repaired: %d clipped to their frame, and %d dropped as empty or outside it.',
-                self.repairs['clipped'],
-                self.repairs['dropped'],
-            )
-        if self.repairs['copies']:
-            logger.warning('Left out %d copies of boxes that an image has more than once.', self.repairs['copies'])
-        if unknown := +self.unknown_classes:
-            logger.warning(
-                'Left out %d boxes of classes that the model lacks: %s. To learn them as another class, use --map or '
-                'scenario.class_map.',
-                unknown.total(),
-                listing(f'{name} ({count})' for name, count in unknown.most_common()),
-            )
-        if self.empty_frames:
-            logger.warning(
-                '%d images have no boxes, and count as having no objects. If they are unlabelled, use --drop-empty or '
-                'scenario.drop_empty.',
-                self.empty_frames,
-            )
-        if self.count_mismatches:
-            logger.warning(
-                'The image counts differ from the published ones, so scores do not compare with published scores: %s.',
-                '; '.join(self.count_mismatches),
-            )
-
-
-def new_labels(table: FrameTable, classes: Sequence[str], class_map: Mapping[str, str | None]) -> np.ndarray:
-    """For each of the table's categories, its label among ``classes``, or LEFT_OUT or IGNORED.
-
-    Another name for one of the classes is refused, since only the user knows whether a "bike" is a bicycle.
-    """
-    by_name = {normalize_name(name): label for label, name in enumerate(classes)}
-    targets = {IGNORE: IGNORED} | by_name
-    mapped = {normalize_name(old): targets.get(normalize_name(new or ''), LEFT_OUT) for old, new in class_map.items()}
-    known = {DONT_CARE: IGNORED} | by_name | mapped
-    for label, name in enumerate(table.classes):
-        meant = None if normalize_name(name) in known else _meant(name, tuple(classes))
-        if meant and _has_boxes(table, label):
-            raise InputError(
-                f'The labels have boxes of "{name}", which seems to be the class "{meant}". Left out, its objects '
-                f'would count as background. If it is that class, add --map "{name}={meant}". If not, drop it with '
-                f'--map "{name}=". In a config, use scenario.class_map.'
-            )
-    return np.array([known.get(normalize_name(name), LEFT_OUT) for name in table.classes], np.int64)
-
-
-def category_ids(table: FrameTable, labels: np.ndarray, classes: int) -> list[ImageId]:
-    """The table's id for each class, given its ``new_labels``. A class that it lacks gets an unused id."""
-    known: dict[int, ImageId] = {}
-    for index, label in enumerate(labels.tolist()):
-        # Roboflow lists an unused category first, which may have the name of a class.
-        if label >= 0 and (label not in known or not _has_boxes(table, table.category_ids.index(known[label]))):
-            known[label] = table.category_ids[index]
-    taken = set(map(id_key, table.category_ids))
-    unused = (id_ for id_ in count(1) if str(id_) not in taken)
-    return [known[label] if label in known else next(unused) for label in range(classes)]
-
-
-@lru_cache(maxsize=4096)
-def _meant(name: str, classes: tuple[str, ...]) -> str | None:
-    return _packaged_graph().meant(name, classes)
-
-
-def _has_boxes(table: FrameTable, label: int) -> bool:
-    return any(label in frame.labels for frame in table.frames)
 
 
 def repaired(frames: Sequence[Frame], new_labels: np.ndarray, classes: int, repairs: Counter[str]) -> list[Frame]:

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from mmclad.config.schema import IGNORE, SPLITS, Filter, ScenarioSpec, SplitName, SplitSpec, TaskSpec, normalize_name
-from mmclad.datasets.class_graph import is_slip
+from mmclad.datasets.class_graph import category_ids, is_slip, new_labels
 from mmclad.datasets.formats.discovery import choose, data_set_root, label_sets, read_labels
 from mmclad.datasets.formats.label_set import LabelSet
 from mmclad.datasets.formats.pre_labels import check_labels, without_unreviewed
 from mmclad.datasets.frames import DONT_CARE, LEFT_OUT, Frame, FrameTable, ImageId
 from mmclad.datasets.holdout import hold_out, shared_tracks
-from mmclad.datasets.repairs import Findings, category_ids, new_labels, repaired
-from mmclad.datasets.unused_files import unused_files
+from mmclad.datasets.reading_notes import ReadingNotes, unused_files
+from mmclad.datasets.repairs import repaired
 from mmclad.errors import InputError, listing, suggestion
 from mmclad.files import portable_path, without_collection
 
@@ -110,7 +110,7 @@ class Scenario:
         self._label_sets: dict[str, list[LabelSet]] = {}
         self._tables: dict[tuple[str, str | None, SplitName | None], FrameTable] = {}
         self._splits: dict[tuple[str, SplitName], Split | None] = {}
-        self._findings = Findings()
+        self._findings = ReadingNotes()
         if not self.root.is_dir():
             raise InputError(f'The data root {self.root} is not a folder. Give the right one with --data-root.')
 
@@ -183,7 +183,7 @@ class Scenario:
     def warn_of_findings(self) -> None:
         """Warn of what was repaired, left out or found odd since the last call."""
         self._findings.warn()
-        self._findings = Findings()
+        self._findings = ReadingNotes()
 
     def note_unused_files(self) -> None:
         """Note what lies under the paths that were read so far, and is not used. Call it once all splits are cut."""

@@ -12,8 +12,7 @@ import numpy as np
 from mmclad.config.schema import Filter, TaskSpec, UnlabelledSpec
 from mmclad.datasets.footage import Footage, spool_footage
 from mmclad.datasets.formats.finder import path_parts
-from mmclad.datasets.formats.large_json import read_outline
-from mmclad.datasets.formats.records import Records, image_attributes
+from mmclad.datasets.formats.records import Records, image_attributes, read_outline
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.near_duplicates import without_near_duplicates
 from mmclad.datasets.scenario import select

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from mmclad.boxes import Boxes
-from mmclad.datasets.formats.coco import Results, read_plain_results
-from mmclad.datasets.formats.records import Records, id_key, places_of
+from mmclad.datasets.formats.records import Records, decode_json, id_key
 from mmclad.datasets.frames import Frame, FrameTable, ImageId, distinct_frames
-from mmclad.files import read_json, without_collection
+from mmclad.files import without_collection
 
 
 @dataclass(frozen=True)
@@ -35,9 +34,7 @@ class Detections:
     @without_collection()
     def read(cls, path: Path, truth: FrameTable) -> 'Detections':
         """Read a COCO results file that refers to the images and categories of ``truth``."""
-        if plain := cls.of_results(read_plain_results(path), truth):
-            return plain
-        content = read_json(path)
+        content = decode_json(path)
         records = Records(content.get('annotations') if isinstance(content, dict) else content, path, 'predictions')
         images, labels = id_positions(truth)
         return cls(
@@ -46,14 +43,6 @@ class Detections:
             records.numbers('score'),
             records.references('category_id', labels, 'the categories of the ground truth'),
         )
-
-    @classmethod
-    def of_results(cls, results: Results | None, truth: FrameTable) -> 'Detections | None':
-        """Those of a bare list of ids, boxes and scores. None if the file was anything else, or has a wrong id."""
-        if not results:
-            return None
-        images, labels = map(_places, (results.image_ids, results.category_ids), id_positions(truth))
-        return cls(images, results.boxes, results.scores, labels) if min(images.min(), labels.min()) >= 0 else None
 
     @classmethod
     def from_lists(cls, lists: Mapping[str, list[Any]]) -> 'Detections':
@@ -90,12 +79,6 @@ def id_positions(truth: FrameTable) -> tuple[dict[str, int], dict[str, int]]:
         {id_key(frame.id): index for index, frame in enumerate(truth.frames)},
         {id_key(id_): label for label, id_ in enumerate(truth.category_ids)},
     )
-
-
-def _places(ids: np.ndarray, positions: dict[str, int]) -> np.ndarray:
-    starts = np.flatnonzero(np.diff(ids, prepend=np.nan))  # the same id often stands many times in a row
-    distinct, owners = np.unique(ids[starts], return_inverse=True)
-    return places_of(distinct.tolist(), positions)[owners].repeat(np.diff(starts, append=len(ids)))
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,29 @@
-"""Reads another tool's predictions, and tells labels that are only a model's predictions."""
+"""Reads and scores any tool's predictions, whose names, ids and image sizes may differ from the ground truth's."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from mmclad.background import in_background
-from mmclad.boxes import Boxes
-from mmclad.config.names import normalize_name
-from mmclad.datasets.formats.coco import Results, annotation_boxes, read_plain_results
+from mmclad.config.names import CHALLENGE_IOU, Interpolation, normalize_name
+from mmclad.datasets.formats.coco import annotation_boxes, read_coco
 from mmclad.datasets.formats.finder import path_parts
-from mmclad.datasets.formats.records import Records, id_key, image_size
+from mmclad.datasets.formats.pre_labels import check_labels
+from mmclad.datasets.formats.records import Records, decode_json, id_key, image_size
 from mmclad.datasets.frames import Frame, FrameTable
+from mmclad.datasets.repairs import without_copies
 from mmclad.datasets.sizes import Size, check_pixels, count_fractions, is_same_shape, is_same_size
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import Detections, id_positions
 from mmclad.evaluation.matching import overlaps
-from mmclad.files import portable_path, read_json, size_of, without_collection
+from mmclad.evaluation.own_predictions import OwnPredictions as OwnPredictions
+from mmclad.evaluation.precision import score
+from mmclad.files import portable_path, without_collection
 
 logger = logging.getLogger(__name__)
 _UNKNOWN = -1
@@ -32,49 +33,64 @@ _BOXES_SAMPLED = 20
 _FEWEST_HITS = 5
 _BY_ID = 'Correct the names, or to match by id, give only the list of predictions, without names.'
 
-# In pixels. Exports round a corner to a hundredth, or to a whole pixel.
-_EXACT = 0.06
-_ROUNDED = 0.55
-# Frames of a video are predicted before they are encoded, which moves a box by about this share of its side.
-_ENCODED = 0.01
-_MOST = 0.8
-_FEWEST_BOXES = 10
 
+@without_collection()
+def score_files(
+    truth: Path, predictions: Path, interpolation: Interpolation = 'coco', reviewed: bool = False
+) -> dict[str, Any]:
+    """Score a COCO file of predictions against one of labels, by every metric.
 
-@contextmanager
-def reading_predictions(path: Path) -> Iterator[Callable[[FrameTable], Detections]]:
-    """Start to read COCO-format predictions, and give a function that finishes it, given the ground truth.
-
-    Ids count only where a file gives no names.
+    With ``reviewed``, boxes of the ground truth that have a score count as labels.
     """
-    with in_background(partial(read_plain_results, path), size_of(path)) as results:
-        yield lambda truth: _predictions(results(), path, truth)
+    table = _read_truth(truth, reviewed)
+    table, detections = _one_class_a_name(table, read_predictions(predictions, table), truth)
+    rules = SimpleNamespace(interpolation=interpolation, class_iou=CHALLENGE_IOU)
+    return score(table.frames, detections, table.classes, rules)
 
 
 @without_collection()
-def _predictions(results: Results | None, path: Path, truth: FrameTable) -> Detections:
-    detections = Detections.of_results(results, truth) or _read_any(path, truth)
-    # A detector may well put a few specks into the corner. They are false alarms like any other.
-    if (doubts := check_pixels(detections.boxes, path)) and count_fractions(detections.boxes) > len(
-        detections.boxes
-    ) / 100:
-        raise InputError(f"{path}: {doubts[0]} Multiply them by their image's width and height.")
-    if factors := _better_scale(detections, truth.frames):
-        raise InputError(
-            f'The predictions in {path} seem to be made for images of another size: they fit the ground truth once x '
-            f'is multiplied by {factors[0]:.2f} and y by {factors[1]:.2f}. Scale them back to the labelled images.'
-        )
-    return detections
-
-
-def _read_any(path: Path, truth: FrameTable) -> Detections:
-    content = read_json(path)
+def read_predictions(path: Path, truth: FrameTable) -> Detections:
+    """Read predictions on the frames of ``truth``. They are matched by name, and by id only where they have none."""
+    content = decode_json(path)
     lists = content if isinstance(content, dict) else dict(annotations=content)
     records = Records(lists.get('annotations'), path, 'predictions')
     images, sizes = _images(records, lists.get('images'), truth, path)
     labels = _labels(records, lists, truth, path)
     detections = Detections(images, annotation_boxes(records), records.numbers('score'), labels)
-    return _scaled(detections.only((images >= 0) & (labels >= 0)), sizes, truth.frames, path)
+    detections = _scaled(detections.only((images >= 0) & (labels >= 0)), sizes, truth.frames, path)
+    _check_scale(detections, truth.frames, path)
+    return detections
+
+
+def _read_truth(path: Path, reviewed: bool) -> FrameTable:
+    table = read_coco(path)
+    if not table.is_labelled:
+        raise InputError(f'{path} has no boxes, so there is nothing to score against.')
+    doubts = check_pixels(np.concatenate([frame.boxes for frame in table.frames]), path)
+    for warning in check_labels(replace(table, doubts=doubts), path, reviewed):
+        logger.warning('%s', warning)
+    frames, copies = without_copies(table.frames)
+    if copies:
+        logger.warning('%s: Left out %d copies of boxes that an image has more than once.', path, copies)
+    return replace(table, frames=frames)
+
+
+def _one_class_a_name(table: FrameTable, detections: Detections, path: Path) -> tuple[FrameTable, Detections]:
+    """Merge the categories of one name. Roboflow lists an unused one first, which a project may name as its class."""
+    names = list(map(normalize_name, table.classes))
+    if len(distinct := list(dict.fromkeys(names))) == len(names):
+        return table, detections
+    used = Counter(names[label] for label in np.unique(np.concatenate([frame.labels for frame in table.frames])))
+    if repeated := [name for name, count in used.items() if count > 1]:
+        raise InputError(f'{path} has several categories called {listing(repeated)}. Merge or rename them.')
+    labels = np.array(list(map(distinct.index, names)))
+    firsts = list(map(names.index, distinct))
+    merged = FrameTable(
+        classes=[table.classes[label] for label in firsts],
+        category_ids=[table.category_ids[label] for label in firsts],
+        frames=[replace(frame, labels=labels[frame.labels]) for frame in table.frames],
+    )
+    return merged, replace(detections, labels=labels[detections.labels])
 
 
 def _names(
@@ -136,76 +152,6 @@ def _images(records: Records, listed: Any, truth: FrameTable, path: Path) -> tup
     return images, {at: size for at, size in sizes.items() if size and at != _UNKNOWN}
 
 
-def _scaled(detections: Detections, sizes: Mapping[int, Size], frames: Sequence[Frame], path: Path) -> Detections:
-    """Scale the predictions on images of another size, unless only the stated size is wrong. The overlaps tell."""
-    groups = defaultdict(list)
-    for at, stated in sizes.items():
-        if (real := frames[at].size) and real != stated:
-            groups[is_same_shape(stated, real)].append(at)
-    for keeps_shape, places in groups.items():
-        factors = np.ones((len(frames), 2))
-        factors[places] = [np.divide(frames[at].size or 1, sizes[at]) for at in places]
-        scaled = replace(detections, boxes=detections.boxes * np.tile(factors, 2)[detections.images])
-        if np.array_equal(scaled.boxes, detections.boxes):  # nothing was found in those images
-            continue
-        as_written = _best_overlaps(detections, frames, places).sum()
-        if_scaled = _best_overlaps(scaled, frames, places).sum()
-        is_rounding = all(is_same_size(sizes[at], frames[at].size or sizes[at]) for at in places)
-        if is_rounding or (keeps_shape and if_scaled > _CLEARLY_BETTER * as_written):
-            logger.warning('Scaled the predictions on %d images that have another size in %s.', len(places), path)
-            detections = scaled
-        elif as_written > _CLEARLY_BETTER * if_scaled:
-            logger.warning('%d images have another size in %s, but its boxes fit as they are.', len(places), path)
-        else:
-            raise InputError(
-                f'{len(places)} images have another size in {path} than in the ground truth, and it is unclear how '
-                f'their boxes map back: {listing((frames[at].path for at in places), 3)}. Give the boxes and sizes '
-                'as they are on the labelled images.'
-            )
-    return detections
-
-
-def _best_overlaps(detections: Detections, frames: Sequence[Frame], places: Sequence[int]) -> np.ndarray:
-    """For each object in the frames at ``places``, its largest IoU of at least a half with any detection, or 0."""
-    found = detections.only(np.isin(detections.images, places))
-    boxes = np.concatenate([frames[at].boxes for at in places])
-    owners = np.repeat(places, [len(frames[at].boxes) for at in places])
-    best = np.zeros(len(boxes))
-    _, objects, iou = overlaps(found.boxes, found.images, boxes, owners, np.zeros(len(boxes), bool), 0.5)
-    np.maximum.at(best, objects, iou)
-    return best
-
-
-def _better_scale(detections: Detections, frames: Sequence[Frame]) -> tuple[float, float] | None:
-    """Factors for x and y that make predictions fit which do not as they are. A bare list states no size to go by."""
-    predicted: list[int] = np.flatnonzero(np.bincount(detections.images)).tolist()
-    places = [at for at in predicted[:: len(predicted) // _IMAGES_SAMPLED + 1] if len(frames[at].boxes)]
-    sample = detections.only(np.isin(detections.images, places))
-    if not places or (hits := _best_overlaps(sample, frames, places) > 0).mean() > 0.5:
-        return None
-    # A prediction and its object differ by the same factors in their centres and in their sides.
-    ratios = []
-    for at in places:
-        ours = _centred(sample.of_image(at).surest_first().xywh[:_BOXES_SAMPLED])
-        theirs = _centred(frames[at].boxes[:_BOXES_SAMPLED])
-        pairs = np.log(theirs[:, None] / ours).reshape(-1, 4)
-        ratios.append(pairs[(np.abs(pairs[:, :2] - pairs[:, 2:]) < 0.2).all(axis=1), :2])
-    if not len(logs := np.concatenate(ratios)):
-        return None
-    cells, counts = np.unique((logs / 0.05).round(), axis=0, return_counts=True)
-    near = (np.abs(logs / 0.05 - cells[counts.argmax()]) <= 1).all(axis=1)
-    factors = np.exp(np.median(logs[near], axis=0))
-    scaled = _best_overlaps(replace(sample, boxes=sample.boxes * np.tile(factors, 2)), frames, places) > 0
-    # Factors near 1 only mend a detector that is a little off.
-    is_better = scaled.sum() >= max(_FEWEST_HITS, 2 * hits.sum(), len(hits) / 4) and np.abs(factors - 1).max() > 0.05
-    return (factors[0], factors[1]) if is_better else None
-
-
-def _centred(boxes: np.ndarray) -> np.ndarray:
-    """Boxes as their centres and sides, all above 0."""
-    return np.hstack([boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]]).clip(1e-3)
-
-
 def _matched(found: Sequence[int], names: Sequence[str], owners: np.ndarray, path: Path, kind: str) -> np.ndarray:
     """Each prediction's place in the ground truth, given that of each name."""
     if set(found) == {_UNKNOWN}:
@@ -251,39 +197,84 @@ def _frames_named(names: Sequence[str], frames: Sequence[Frame], path: Path) -> 
     return found
 
 
-# MERGED: Tells labels that are a model's own predictions. Scored on those, it would be perfect, and any update worse.
+def _scaled(detections: Detections, sizes: Mapping[int, Size], frames: Sequence[Frame], path: Path) -> Detections:
+    """Scale the predictions on images of another size, unless only the stated size is wrong. The overlaps tell."""
+    groups = defaultdict(list)
+    for at, stated in sizes.items():
+        if (real := frames[at].size) and real != stated:
+            groups[is_same_shape(stated, real)].append(at)
+    for keeps_shape, places in groups.items():
+        factors = np.ones((len(frames), 2))
+        factors[places] = [np.divide(frames[at].size or 1, sizes[at]) for at in places]
+        scaled = replace(detections, boxes=detections.boxes * np.tile(factors, 2)[detections.images])
+        if np.array_equal(scaled.boxes, detections.boxes):  # nothing was found in those images
+            continue
+        as_written = _best_overlaps(detections, frames, places).sum()
+        if_scaled = _best_overlaps(scaled, frames, places).sum()
+        is_rounding = all(is_same_size(sizes[at], frames[at].size or sizes[at]) for at in places)
+        if is_rounding or (keeps_shape and if_scaled > _CLEARLY_BETTER * as_written):
+            logger.warning('Scaled the predictions on %d images that have another size in %s.', len(places), path)
+            detections = scaled
+        elif as_written > _CLEARLY_BETTER * if_scaled:
+            logger.warning('%d images have another size in %s, but its boxes fit as they are.', len(places), path)
+        else:
+            raise InputError(
+                f'{len(places)} images have another size in {path} than in the ground truth, and it is unclear how '
+                f'their boxes map back: {listing((frames[at].path for at in places), 3)}. Give the boxes and sizes '
+                'as they are on the labelled images.'
+            )
+    return detections
 
 
-@dataclass(frozen=True)
-class OwnPredictions:
-    """Which frames have only the boxes that the model finds there."""
-
-    is_own: np.ndarray
-    is_all: bool  # so many of the boxes are the model's that nobody can have drawn them
-
-    @classmethod
-    def of(cls, frames: Sequence[Frame], found: Sequence[Boxes]) -> 'OwnPredictions':
-        """Compare the frames' labels with what a model ``found`` on each."""
-        offsets = [_offsets(frame, boxes) for frame, boxes in zip(frames, found, strict=True)]
-        is_own = np.array([len(part) > 0 and (abs(part) <= _EXACT).all() for part in offsets], bool)
-        every = np.concatenate([np.empty((0, 4)), *offsets])
-        is_matched = np.isfinite(every).all(1)
-        if len(every) < _FEWEST_BOXES or is_matched.mean() < _MOST:
-            return cls(is_own, is_all=False)
-        # A format may cut the fractions off, or count pixels from 1.
-        shift = np.median(every[is_matched], axis=0).clip(-1, 1)
-        sides = np.concatenate([frame.boxes[~frame.crowd, 2:] for frame in frames])
-        is_near = (abs(every - shift) <= np.maximum(_ENCODED * np.tile(sides, 2), _ROUNDED)).all(1)
-        is_all = bool(is_near.mean() >= _MOST)
-        return cls(is_own | is_all, is_all)
+def _best_overlaps(detections: Detections, frames: Sequence[Frame], places: Sequence[int]) -> np.ndarray:
+    """For each object in the frames at ``places``, its largest IoU of at least a half with any detection, or 0."""
+    found = detections.only(np.isin(detections.images, places))
+    boxes = np.concatenate([frames[at].boxes for at in places])
+    owners = np.repeat(places, [len(frames[at].boxes) for at in places])
+    best = np.zeros(len(boxes))
+    _, objects, iou = overlaps(found.boxes, found.images, boxes, owners, np.zeros(len(boxes), bool), 0.5)
+    np.maximum.at(best, objects, iou)
+    return best
 
 
-def _offsets(frame: Frame, found: Boxes) -> np.ndarray:
-    """For each object, how far its corners are from those of the nearest detection of its class."""
-    objects = frame.only(~frame.crowd)
-    if not len(found):
-        return np.full((len(objects.boxes), 4), np.inf)
-    offsets = objects.boxes[:, None] - found.xywh
-    offsets[..., 2:] += offsets[..., :2]
-    offsets[objects.labels[:, None] != found.labels] = np.inf
-    return offsets[np.arange(len(offsets)), abs(offsets).max(2).argmin(1)]
+def _check_scale(detections: Detections, frames: Sequence[Frame], path: Path) -> None:
+    """Refuse predictions that are in fractions, or were made for images of another size."""
+    doubts = check_pixels(detections.boxes, path)
+    # A detector may well put a few specks into the corner. They are false alarms like any other.
+    if doubts and count_fractions(detections.boxes) > len(detections.boxes) / 100:
+        raise InputError(f"{path}: {doubts[0]} Multiply them by their image's width and height.")
+    if factors := _better_scale(detections, frames):
+        raise InputError(
+            f'The predictions in {path} seem to be made for images of another size: they fit the ground truth once x '
+            f'is multiplied by {factors[0]:.2f} and y by {factors[1]:.2f}. Scale them back to the labelled images.'
+        )
+
+
+def _better_scale(detections: Detections, frames: Sequence[Frame]) -> tuple[float, float] | None:
+    """Factors for x and y that make predictions fit which do not as they are. A bare list states no size to go by."""
+    predicted: list[int] = np.flatnonzero(np.bincount(detections.images)).tolist()
+    places = [at for at in predicted[:: len(predicted) // _IMAGES_SAMPLED + 1] if len(frames[at].boxes)]
+    sample = detections.only(np.isin(detections.images, places))
+    if not places or (hits := _best_overlaps(sample, frames, places) > 0).mean() > 0.5:
+        return None
+    # A prediction and its object differ by the same factors in their centres and in their sides.
+    ratios = []
+    for at in places:
+        ours = _centred(sample.of_image(at).surest_first().xywh[:_BOXES_SAMPLED])
+        theirs = _centred(frames[at].boxes[:_BOXES_SAMPLED])
+        pairs = np.log(theirs[:, None] / ours).reshape(-1, 4)
+        ratios.append(pairs[(np.abs(pairs[:, :2] - pairs[:, 2:]) < 0.2).all(axis=1), :2])
+    if not len(logs := np.concatenate(ratios)):
+        return None
+    cells, counts = np.unique((logs / 0.05).round(), axis=0, return_counts=True)
+    near = (np.abs(logs / 0.05 - cells[counts.argmax()]) <= 1).all(axis=1)
+    factors = np.exp(np.median(logs[near], axis=0))
+    scaled = _best_overlaps(replace(sample, boxes=sample.boxes * np.tile(factors, 2)), frames, places) > 0
+    # Factors near 1 only mend a detector that is a little off.
+    is_better = scaled.sum() >= max(_FEWEST_HITS, 2 * hits.sum(), len(hits) / 4) and np.abs(factors - 1).max() > 0.05
+    return (factors[0], factors[1]) if is_better else None
+
+
+def _centred(boxes: np.ndarray) -> np.ndarray:
+    """Boxes as their centres and sides, all above 0."""
+    return np.hstack([boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]]).clip(1e-3)

@@ -94,9 +94,13 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
         raise InputError(f'Cannot read {path}: {error.strerror}.') from error
 
 
-def size_of(path: Path) -> int:
-    """A file's bytes, or 0 if there is no such file."""
-    return path.stat().st_size if os.path.isfile(path) else 0  # noqa: PTH113
+def first_bytes(path: Path, count: int) -> bytes:
+    """The start of a file, by which to tell its kind. A file that cannot be read has none."""
+    try:
+        with path.open('rb', buffering=0) as file:
+            return file.read(count)
+    except (OSError, ValueError):
+        return b''
 
 
 def read_text(path: Path) -> str:
@@ -136,14 +140,11 @@ def _not_utf8(path: Path, error: UnicodeDecodeError) -> InputError:
 
 def sha256(path: Path) -> str:
     """The hash of a file's bytes, in hexadecimal."""
-    digest = hashlib.sha256()
     try:
         with path.open('rb') as file:
-            while block := file.read(2**20):
-                digest.update(block)
+            return hashlib.file_digest(file, 'sha256').hexdigest()
     except OSError as error:
         raise InputError(f'Cannot read {path}: {error.strerror}.') from error
-    return digest.hexdigest()
 
 
 def portable_path(text: str) -> Path:

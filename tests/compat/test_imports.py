@@ -1,18 +1,17 @@
+import pytest
 from mmengine.config import Config
 from support import python
 
 
 def test_importing_mmclad_and_its_scoring_loads_no_heavy_library():
-    assert (
-        python('import sys, mmclad.cli.score; print({"torch", "mmengine", "pydantic"} & set(sys.modules))') == 'set()'
-    )
+    heavy = {'torch', 'cv2', 'pydantic'}
+    assert python(f'import sys, mmclad.cli.score; print({heavy} & set(sys.modules))') == 'set()'
 
 
-def test_mmengine_is_patched_whichever_is_imported_first():
-    check = 'print(mmengine.utils.is_installed.__module__)'
-    assert python(f'import mmengine, mmclad; {check}') == 'mmclad.compat.mmengine_patches'
-    looked_for = 'import mmclad, importlib.util; importlib.util.find_spec("mmengine"); import mmengine'
-    assert python(f'{looked_for}; {check}') == 'mmclad.compat.mmengine_patches'
+@pytest.mark.parametrize('modules', ['mmengine, mmclad', 'mmclad, mmengine'])
+def test_mmengine_is_patched_whichever_is_imported_first(modules):
+    code = f'import {modules}; print(mmengine.utils.is_installed.__module__)'
+    assert python(code) == 'mmclad.compat.mmengine_patches'
 
 
 def test_a_compiled_extension_wins_over_the_stand_in(tmp_path):

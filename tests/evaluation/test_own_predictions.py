@@ -5,7 +5,7 @@ import pytest
 
 from mmclad.boxes import Boxes
 from mmclad.datasets.frames import Frame
-from mmclad.evaluation.prediction_files import OwnPredictions
+from mmclad.evaluation.own_predictions import OwnPredictions
 
 RANDOM = np.random.default_rng(0)
 FOUND = [Boxes.from_xywh(RANDOM.uniform(10, 90, (6, 4)), RANDOM.random(6), np.arange(6) % 2) for _ in range(10)]

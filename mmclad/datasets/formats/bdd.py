@@ -14,8 +14,14 @@ from msgspec.structs import astuple
 
 from mmclad.config.schema import normalize_name
 from mmclad.datasets.formats.coco import Locate
-from mmclad.datasets.formats.large_json import DECODING_ERRORS
-from mmclad.datasets.formats.records import Records, image_attributes, image_size, is_detector_score, is_set
+from mmclad.datasets.formats.records import (
+    DECODING_ERRORS,
+    Records,
+    image_attributes,
+    image_size,
+    is_detector_score,
+    is_set,
+)
 from mmclad.datasets.formats.shapes import mask_box, polygon_box
 from mmclad.datasets.frames import Frame, FrameTable
 from mmclad.datasets.images import IMAGE_SUFFIXES

@@ -1,19 +1,13 @@
 """Reads and writes COCO JSON, which is also SODA10M's format."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import chain, pairwise
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
-from msgspec import Raw
 
-from mmclad.background import in_background
 from mmclad.config.names import normalize_name, tidy_name
-from mmclad.datasets.formats.large_json import DECODING_ERRORS, batches, read_outline, read_utf8
 from mmclad.datasets.formats.records import (
     Records,
     finite_array,
@@ -22,7 +16,7 @@ from mmclad.datasets.formats.records import (
     image_size,
     is_detector_score,
     is_set,
-    places_of,
+    read_outline,
 )
 from mmclad.datasets.formats.shapes import Box, corner_box, mask_box, polygon_box, turned_box
 from mmclad.datasets.frames import Frame, FrameTable, ImageId, scene_attributes
@@ -39,190 +33,6 @@ _NO_TRACK = (None, -1)
 
 # Gives the path of each image that a file names.
 Locate = Callable[[Sequence[str]], list[Path]]
-_LARGEST_EXACT_ID = 2**53 - 1
-
-
-# MERGED: Reads the annotations of a COCO file into columns.
-# MERGED: Plain records are decoded straight into typed ones. A batch that has any other is read as dicts, which is slower, takes
-# MERGED: whatever people write, and names the record that is wrong.
-
-
-class Columns(NamedTuple):
-    """A row for each annotation."""
-
-    owners: np.ndarray  # the place of its image in the file
-    labels: np.ndarray
-    boxes: np.ndarray
-    areas: np.ndarray  # as stated, or 0
-    crowd: np.ndarray
-    is_scored: np.ndarray
-    tracks: np.ndarray  # of ids and None
-
-
-class _PlainAttributes(msgspec.Struct, gc=False):
-    """What CVAT writes for a box that is upright, and has no track or score."""
-
-    rotation: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0
-    track_id: None = None
-    instance_id: None = None
-    score: None = None
-    confidence: None = None
-
-
-class _PlainAnnotation(msgspec.Struct, gc=False):
-    """An annotation whose ``bbox`` is its box. One that has a value for a key of type None is not plain."""
-
-    image_id: int | str
-    category_id: int | str
-    bbox: Box
-    area: float = 0
-    iscrowd: int | bool = 0
-    ignore: int | bool = 0
-    track_id: int | str | None = None
-    instance_id: int | str | None = None
-    score: float | None = None
-    attributes: _PlainAttributes | None = None
-    confidence: None = None
-    bbox_mode: None = None
-    rotation: None = None
-
-
-_PLAIN = msgspec.json.Decoder(list[_PlainAnnotation])
-
-
-def read_columns(annotations: Any, path: Path, images: Mapping[str, int], categories: Mapping[str, int]) -> Columns:
-    """Read parsed or ``Raw`` annotations. The mappings give the place of each id."""
-
-    def of_dicts(records: Any, first: int = 0) -> Columns:
-        return _columns(Records(records or [], path, 'annotations', first), images, categories)
-
-    def of_batches() -> Iterator[Columns]:
-        for first, records, text in batches(annotations, _PLAIN):
-            yield (records and _plain_columns(records, images, categories)) or of_dicts(json.loads(text), first)
-
-    if not isinstance(annotations, msgspec.Raw):
-        return of_dicts(annotations)
-    try:
-        return Columns(*map(np.concatenate, zip(*of_batches(), strict=True)))
-    except DECODING_ERRORS:
-        return of_dicts(json.loads(bytes(annotations).decode(errors='replace')))
-
-
-def _plain_columns(
-    records: Sequence[_PlainAnnotation], images: Mapping[str, int], categories: Mapping[str, int]
-) -> Columns | None:
-    owners = places_of([record.image_id for record in records], images)
-    labels = places_of([record.category_id for record in records], categories)
-    sides = np.fromiter(chain.from_iterable([record.bbox for record in records]), float, 4 * len(records))
-    if min(owners.min(), labels.min()) < 0 or has_blank_box(boxes := sides.reshape(-1, 4)):
-        return None
-    if any(record.iscrowd and record.attributes for record in records):  # it may be a mask of CVAT's
-        return None
-    return Columns(
-        owners,
-        labels,
-        boxes,
-        np.array([record.area for record in records], float),
-        np.array([record.iscrowd == 1 or record.ignore == 1 for record in records], bool),
-        _are_scored([record.score for record in records]),
-        _tracks([record.instance_id if record.track_id is None else record.track_id for record in records]),
-    )
-
-
-def has_blank_box(boxes: np.ndarray) -> bool:
-    """Whether a ``bbox`` is all 0, which tools write for a box that they leave to the segmentation."""
-    return not boxes[boxes[:, 2] == 0].any(axis=1).all()
-
-
-def _columns(annotations: Records, images: Mapping[str, int], categories: Mapping[str, int]) -> Columns:
-    owners = annotations.references('image_id', images, 'its images')
-    labels = annotations.references('category_id', categories, 'its categories')
-    boxes = annotation_boxes(annotations)
-    crowd = np.zeros(len(owners), bool)
-    for key in annotations.keys & {'iscrowd', 'ignore'}:
-        crowd |= np.array([is_set(record.get(key)) for record in annotations.records], bool)
-    for index in np.flatnonzero(crowd) if 'occluded' in annotations.attribute_keys else ():
-        crowd[index] = not _is_object_mask(annotations.records[index])
-    stated = [record.get('area') or 0 for record in annotations.records]
-    if (areas := finite_array(stated, (len(stated),))) is None:
-        areas = np.array([finite_array(area, ()) or 0 for area in stated], float)
-    scores = _field(annotations, 'score', 'confidence')
-    tracks = _field(annotations, 'track_id', 'instance_id')
-    return Columns(owners, labels, boxes, areas, crowd, _are_scored(scores), _tracks(tracks))
-
-
-def _is_object_mask(record: dict[str, Any]) -> bool:
-    """CVAT, which gives every shape the attribute ``occluded``, sets ``iscrowd`` on each mask to say that it is RLE."""
-    attributes = record.get('attributes')
-    if not (isinstance(attributes, dict) and 'occluded' in attributes and isinstance(record.get('segmentation'), dict)):
-        return False
-    return not (is_set(record.get('ignore')) or any(is_set(attributes.get(key)) for key in CROWD_ATTRIBUTES))
-
-
-def _are_scored(scores: list[Any]) -> np.ndarray:
-    if scores.count(None) == len(scores):
-        return np.zeros(len(scores), bool)
-    return np.array(list(map(is_detector_score, scores)), bool)
-
-
-def _tracks(ids: list[Any]) -> np.ndarray:
-    if ids.count(None) == len(ids):
-        return np.full(len(ids), None)
-    return np.array([None if id_ in _NO_TRACK else id_key(id_) for id_ in ids], object)
-
-
-def annotation_boxes(annotations: Records) -> np.ndarray:
-    """The upright box of each annotation: its bbox, turned as CVAT says, or else the box around its segmentation."""
-    for index, record in enumerate(annotations.records) if 'segmentation' in annotations.keys else ():
-        if record.get('bbox') in (None, [], [0, 0, 0, 0]) and (outline := record.get('segmentation')):
-            try:
-                record.update(bbox=_segmentation_box(outline), bbox_mode=None)
-            except ValueError as error:
-                raise InputError(f'{annotations.place(index)} has no "bbox", and {error}.') from error
-    boxes = annotations.numbers('bbox', (4,))
-    for index, record in enumerate(annotations.records) if 'bbox_mode' in annotations.keys else ():
-        if (mode := id_key(record.get('bbox_mode'))) == _CORNERS_MODE:
-            boxes[index] = corner_box(*boxes[index])
-        elif mode not in (_SIDES_MODE, 'None'):
-            raise InputError(f'{annotations.place(index)} has the bbox_mode {mode}. Only 0 and 1 are read.')
-    for index, degrees in enumerate(_field(annotations, 'rotation')):
-        if degrees and not _is_outlined(annotations.records[index].get('segmentation')):
-            try:
-                boxes[index] = turned_box(boxes[index].tolist(), degrees)
-            except ValueError as error:
-                raise InputError(f'{annotations.place(index)}: {error}.') from error
-    return boxes
-
-
-def _segmentation_box(outline: Any) -> Box:
-    if isinstance(outline, dict):
-        return mask_box(outline)
-    is_nested = isinstance(outline, list) and all(isinstance(part, list) for part in outline)
-    return polygon_box([value for part in outline for value in part] if is_nested else outline)
-
-
-def _is_outlined(outline: Any) -> bool:
-    """The bbox of a mask or polygon encloses it as it lies, unless the polygon only repeats the bbox's corners."""
-    if isinstance(outline, list) and outline and isinstance(outline[0], list):
-        return len(set(map(str, outline[0][::2]))) > 2
-    return isinstance(outline, dict)
-
-
-def _field(annotations: Records, *keys: str) -> list[Any]:
-    """Each annotation's value of the first of the keys that it has, also in CVAT's ``attributes``, or None."""
-    values: list[Any] = [None] * len(annotations.records)
-    for key in keys:
-        if key in annotations.keys or key in annotations.attribute_keys:
-            values = [
-                _value(record, key) if value is None else value
-                for record, value in zip(annotations.records, values, strict=True)
-            ]
-    return values
-
-
-def _value(record: dict[str, Any], key: str) -> Any:
-    nested = record.get('attributes')
-    return nested[key] if isinstance(nested, dict) and nested.get(key) is not None else record.get(key)
 
 
 @without_collection()
@@ -232,74 +42,44 @@ def read_coco(path: Path) -> FrameTable:
 
 
 def coco_table(content: Any, path: Path, locate: Locate) -> FrameTable:
-    """The file's frames in its order, with all their boxes unclipped. The content loses its annotations."""
+    """The frames of a file's content or outline, in its order and with their boxes unclipped.
+
+    The content loses its annotations, which frees the file's text before the frames take their share of memory.
+    """
     refuse_results(content, path)
     if not isinstance(content, dict) or 'images' not in content:
         raise InputError(f'{path} is not a COCO annotation file, which has "images", "annotations" and "categories".')
-    images, categories = (Records(content.get(key) or [], path, key) for key in ('images', 'categories'))
-    positions = (images.positions(), categories.positions())
-    annotations = content.pop('annotations', None)
-    size = len(annotations) if isinstance(annotations, Raw) else 0
-    with in_background(partial(read_columns, annotations, path, *positions), size) as decoded:
-        paths = locate([str(image.get('file_name') or image.get('coco_url') or '') for image in images.records])
-        sizes = [image_size(image, f'image {image["id"]} in {path}') for image in images.records]
-        if _is_from_label_studio(content):
-            sizes = list(map(_displayed_size, paths, sizes))
-        attributes = list(map(image_attributes, images.records))
-        _name_videos(attributes, content)
-        columns = decoded()
-    del annotations, decoded  # this frees the file's text, before the frames take their share of memory
-    if (np.diff(columns.owners) < 0).any():
-        by_image = np.argsort(columns.owners, kind='stable')
-        columns = Columns(*(column.take(by_image, axis=0) for column in columns))
-    owners, labels, boxes, areas, crowd, is_scored, tracks = columns
-    bounds = np.searchsorted(owners, np.arange(len(images.records) + 1)).tolist()
-    has_tracks = tracks.astype(bool).any()
-    # Tools that do not work an area out leave it out or write 0, and the box's then counts.
-    areas = np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3])
+    images = Records(content['images'] or [], path, 'images')
+    categories = Records(content.get('categories') or [], path, 'categories')
+    image_places = images.positions()
+    category_places = categories.positions()
+    paths = locate([str(image.get('file_name') or image.get('coco_url') or '') for image in images.records])
+    sizes = [image_size(image, f'image {image["id"]} in {path}') for image in images.records]
+    if _is_from_label_studio(content):
+        sizes = list(map(_displayed_size, paths, sizes))
+    attributes = list(map(image_attributes, images.records))
+    _name_videos(attributes, content)
+
+    batches = Records.in_batches(content.pop('annotations', None) or [], path, 'annotations')
+    columns = _by_image([_columns(batch, image_places, category_places) for batch in batches])
+    bounds = np.searchsorted(columns.owners, np.arange(len(images.records) + 1)).tolist()
+    has_tracks = columns.tracks.astype(bool).any()
     frames = [
         Frame(
-            id=image['id'],
+            id=images.records[index]['id'],
             path=paths[index],
             size=sizes[index],
             attributes=attributes[index],
-            boxes=boxes[start:end],
-            labels=labels[start:end],
-            crowd=crowd[start:end],
-            tracks=tuple(filter(None, tracks[start:end])) if has_tracks else (),
-            stated_areas=areas[start:end],
+            boxes=columns.boxes[start:end],
+            labels=columns.labels[start:end],
+            crowd=columns.crowd[start:end],
+            tracks=tuple(filter(None, columns.tracks[start:end])) if has_tracks else (),
+            stated_areas=columns.areas[start:end],
         )
-        for index, (image, (start, end)) in enumerate(zip(images.records, pairwise(bounds), strict=True))
+        for index, (start, end) in enumerate(pairwise(bounds))
     ]
     classes = list(map(tidy_name, categories.column('name')))
-    return FrameTable(classes, categories.column('id'), frames, int(is_scored.sum()))
-
-
-def _name_videos(attributes: Sequence[dict[str, Any]], content: dict[str, Any]) -> None:
-    """Give each image the name of its video, which the file has in its ``info`` or in a list of ``videos``."""
-    info = content.get('info')
-    if isinstance(info, dict) and isinstance(video := info.get('video'), str):
-        for fields in attributes:
-            fields.setdefault('video', video)
-            if 'file_name' not in fields:
-                fields.setdefault('frame_id', fields['id'])
-    elif isinstance(videos := content.get('videos'), list):
-        records = [record for record in videos if isinstance(record, dict)]
-        names = {id_key(record.get('id')): record.get('file_name') or record.get('name') for record in records}
-        for fields in attributes:
-            if name := names.get(id_key(fields.get('video_id'))):
-                fields.setdefault('sequence', str(name))
-
-
-def _is_from_label_studio(content: dict[str, Any]) -> bool:
-    info = content.get('info')
-    return isinstance(info, dict) and normalize_name(info.get('contributor')) == 'label studio'
-
-
-def _displayed_size(image: Path, stated: tuple[int, int] | None) -> tuple[int, int] | None:
-    """Label Studio states the size of a photo before its EXIF turn, although the boxes were drawn after it."""
-    header = read_header(image)
-    return header.size if header and stated == header.stored_size else stated
+    return FrameTable(classes, categories.column('id'), frames, int(columns.is_scored.sum()))
 
 
 def refuse_results(content: Any, path: Path) -> None:
@@ -340,56 +120,127 @@ def to_coco(frames: Sequence[Frame], classes: Sequence[str], category_ids: Seque
     )
 
 
-class Results(NamedTuple):
-    """A row for each prediction."""
+def annotation_boxes(annotations: Records) -> np.ndarray:
+    """The upright box of each annotation: its bbox, turned as CVAT says, or else the box around its segmentation."""
+    for index, record in enumerate(annotations.records) if 'segmentation' in annotations.keys else ():
+        if record.get('bbox') in (None, [], [0, 0, 0, 0]) and (outline := record.get('segmentation')):
+            try:
+                record.update(bbox=_segmentation_box(outline), bbox_mode=None)
+            except ValueError as error:
+                raise InputError(f'{annotations.place(index)} has no "bbox", and {error}.') from error
+    boxes = annotations.numbers('bbox', (4,))
+    for index, record in enumerate(annotations.records) if 'bbox_mode' in annotations.keys else ():
+        if (mode := id_key(record.get('bbox_mode'))) == _CORNERS_MODE:
+            boxes[index] = corner_box(*boxes[index])
+        elif mode not in (_SIDES_MODE, 'None'):
+            raise InputError(f'{annotations.place(index)} has the bbox_mode {mode}. Only 0 and 1 are read.')
+    for index, degrees in enumerate(_field(annotations, 'rotation')):
+        if degrees and not _is_outlined(annotations.records[index].get('segmentation')):
+            try:
+                boxes[index] = turned_box(boxes[index].tolist(), degrees)
+            except ValueError as error:
+                raise InputError(f'{annotations.place(index)}: {error}.') from error
+    return boxes
 
-    image_ids: np.ndarray
-    category_ids: np.ndarray
+
+class _Columns(NamedTuple):
+    """A row for each annotation."""
+
+    owners: np.ndarray  # the place of its image in the file
+    labels: np.ndarray
     boxes: np.ndarray
-    scores: np.ndarray
+    areas: np.ndarray
+    crowd: np.ndarray
+    is_scored: np.ndarray
+    tracks: np.ndarray  # of ids and None
 
 
-class _PlainResult(msgspec.Struct, gc=False, omit_defaults=True):
-    """One that has a value for a key of type None is not plain."""
-
-    image_id: float
-    category_id: float
-    score: float
-    bbox: Box
-    file_name: None = None
-    category_name: None = None
-    attributes: None = None
-    bbox_mode: None = None
-    rotation: None = None
-
-
-_PLAIN_RESULTS = msgspec.json.Decoder(list[_PlainResult])
-
-
-# MessagePack writes each float as the byte 0xCB and 8 more. So all records have one layout, which numpy can read.
-_PACKED = msgspec.msgpack.encode(_PlainResult(0.0, 0.0, 0.0, (0.0, 0.0, 0.0, 0.0)))
-
-
-_OFFSETS = [at + 1 for at, byte in enumerate(_PACKED) if byte == 0xCB]
+def _columns(annotations: Records, images: Mapping[str, int], categories: Mapping[str, int]) -> _Columns:
+    """The mappings give the place of each id."""
+    owners = annotations.references('image_id', images, 'its images')
+    labels = annotations.references('category_id', categories, 'its categories')
+    boxes = annotation_boxes(annotations)
+    crowd = np.zeros(len(owners), bool)
+    for key in annotations.keys & {'iscrowd', 'ignore'}:
+        crowd |= np.array([is_set(record.get(key)) for record in annotations.records], bool)
+    for index in np.flatnonzero(crowd) if 'occluded' in annotations.attribute_keys else ():
+        crowd[index] = not _is_object_mask(annotations.records[index])
+    stated = [record.get('area') or 0 for record in annotations.records]
+    if (areas := finite_array(stated, (len(stated),))) is None:
+        areas = np.array([finite_array(area, ()) or 0 for area in stated], float)
+    # Tools that do not work an area out leave it out or write 0, and the box's then counts.
+    areas = np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3])
+    is_scored = np.array(list(map(is_detector_score, _field(annotations, 'score', 'confidence'))), bool)
+    tracks = [None if id_ in _NO_TRACK else id_key(id_) for id_ in _field(annotations, 'track_id', 'instance_id')]
+    return _Columns(owners, labels, boxes, areas, crowd, is_scored, np.array(tracks, object))
 
 
-_LAYOUT = np.dtype(
-    dict(names=list(map(str, _OFFSETS)), formats=['>f8'] * len(_OFFSETS), offsets=_OFFSETS, itemsize=len(_PACKED))
-)
+def _by_image(batches: Sequence[_Columns]) -> _Columns:
+    order = np.concatenate([batch.owners for batch in batches]).argsort(kind='stable')
+    return _Columns(*(np.concatenate(parts)[order] for parts in zip(*batches, strict=True)))
 
 
-def read_plain_results(path: Path) -> Results | None:
-    """The file's predictions, or None unless it is a list of plain ones."""
-    parts = []
-    try:
-        for _, records, _ in batches(read_utf8(path), _PLAIN_RESULTS):
-            if not records:
-                return None
-            packed = msgspec.msgpack.encode(records)
-            rows = np.frombuffer(packed, _LAYOUT, offset=len(packed) - len(records) * len(_PACKED))
-            parts.append(np.array([rows[name] for name in _LAYOUT.names or ()], float))
-    except DECODING_ERRORS:
-        return None
-    columns = np.hstack(parts)
-    results = Results(columns[0], columns[1], columns[3:].T.copy(), columns[2].copy())
-    return None if np.abs(columns[:2]).max() > _LARGEST_EXACT_ID or has_blank_box(results.boxes) else results
+def _is_object_mask(record: dict[str, Any]) -> bool:
+    """CVAT, which gives every shape the attribute ``occluded``, sets ``iscrowd`` on each mask to say that it is RLE."""
+    attributes = record.get('attributes')
+    if not (isinstance(attributes, dict) and 'occluded' in attributes and isinstance(record.get('segmentation'), dict)):
+        return False
+    return not (is_set(record.get('ignore')) or any(is_set(attributes.get(key)) for key in CROWD_ATTRIBUTES))
+
+
+def _segmentation_box(outline: Any) -> Box:
+    if isinstance(outline, dict):
+        return mask_box(outline)
+    is_nested = isinstance(outline, list) and all(isinstance(part, list) for part in outline)
+    return polygon_box([value for part in outline for value in part] if is_nested else outline)
+
+
+def _is_outlined(outline: Any) -> bool:
+    """The bbox of a mask or polygon encloses it as it lies, unless the polygon only repeats the bbox's corners."""
+    if isinstance(outline, list) and outline and isinstance(outline[0], list):
+        return len(set(map(str, outline[0][::2]))) > 2
+    return isinstance(outline, dict)
+
+
+def _field(annotations: Records, *keys: str) -> list[Any]:
+    """Each annotation's value of the first of the keys that it has, also in CVAT's ``attributes``, or None."""
+    values: list[Any] = [None] * len(annotations.records)
+    for key in keys:
+        if key in annotations.keys or key in annotations.attribute_keys:
+            values = [
+                _value(record, key) if value is None else value
+                for record, value in zip(annotations.records, values, strict=True)
+            ]
+    return values
+
+
+def _value(record: dict[str, Any], key: str) -> Any:
+    nested = record.get('attributes')
+    return nested[key] if isinstance(nested, dict) and nested.get(key) is not None else record.get(key)
+
+
+def _name_videos(attributes: Sequence[dict[str, Any]], content: dict[str, Any]) -> None:
+    """Give each image the name of its video, which the file has in its ``info`` or in a list of ``videos``."""
+    info = content.get('info')
+    if isinstance(info, dict) and isinstance(video := info.get('video'), str):
+        for fields in attributes:
+            fields.setdefault('video', video)
+            if 'file_name' not in fields:
+                fields.setdefault('frame_id', fields['id'])
+    elif isinstance(videos := content.get('videos'), list):
+        records = [record for record in videos if isinstance(record, dict)]
+        names = {id_key(record.get('id')): record.get('file_name') or record.get('name') for record in records}
+        for fields in attributes:
+            if name := names.get(id_key(fields.get('video_id'))):
+                fields.setdefault('sequence', str(name))
+
+
+def _is_from_label_studio(content: dict[str, Any]) -> bool:
+    info = content.get('info')
+    return isinstance(info, dict) and normalize_name(info.get('contributor')) == 'label studio'
+
+
+def _displayed_size(image: Path, stated: tuple[int, int] | None) -> tuple[int, int] | None:
+    """Label Studio states the size of a photo before its EXIF turn, although the boxes were drawn after it."""
+    header = read_header(image)
+    return header.size if header and stated == header.stored_size else stated

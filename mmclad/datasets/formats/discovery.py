@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mmclad.background import in_background
 from mmclad.config.schema import SplitName
 from mmclad.datasets.formats import kitti, mot
 from mmclad.datasets.formats.cvat import cvat_sets, is_cvat
@@ -29,7 +28,7 @@ from mmclad.datasets.pictures import with_originals
 from mmclad.datasets.sizes import fitted
 from mmclad.datasets.video_frames import with_video_frames
 from mmclad.errors import InputError, listing
-from mmclad.files import portable_path, sha256, size_of
+from mmclad.files import portable_path, sha256
 from mmclad.files.scratch import Scratch, archive_folder, cache_folder
 
 _LABEL_FOLDER = re.compile(r'annotations?|labels?|label_0?\d', re.IGNORECASE)
@@ -118,9 +117,8 @@ def read_labels(labels: LabelSet, base: Path, root: Path) -> tuple[FrameTable, s
 
 
 def _read_one(labels: LabelSet, base: Path, root: Path) -> tuple[FrameTable, list[str]]:
-    with in_background(partial(sha256, labels.path), size_of(labels.path)) as digest_of_path:
-        table, files = labels.read(ImageFinder(base, root, labels.path))
-        digests = [digest_of_path() if file == labels.path else sha256(file) for file in files]
+    table, files = labels.read(ImageFinder(base, root, labels.path))
+    digests = list(map(sha256, files))
     table = with_originals(replace(table, sources=[*table.sources, *files]), labels.path)
     table = with_video_frames(table, labels.path, root)
     counts = Counter(str(frame.path) for frame in table.frames)

@@ -12,7 +12,7 @@ from mmclad.datasets.formats.coco import coco_table, refuse_results
 from mmclad.datasets.formats.finder import ImageFinder, split_named
 from mmclad.datasets.formats.label_set import LabelSet, Reading, by_split, splits_named
 from mmclad.datasets.formats.label_studio import is_label_studio, label_studio_table
-from mmclad.datasets.formats.large_json import read_outline
+from mmclad.datasets.formats.records import read_outline
 from mmclad.errors import InputError
 from mmclad.files import read_json, without_collection
 

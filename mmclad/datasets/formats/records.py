@@ -1,21 +1,54 @@
-"""Reads lists of JSON objects, whose values people write in several ways."""
+"""Reads JSON files of many records, whose values people write in several ways."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec import Raw
 
 from mmclad.config.names import normalize_name
 from mmclad.errors import InputError
+from mmclad.files import MAX_JSON_BYTES, read_bytes, read_json
 
+# What msgspec raises for text that is not standard JSON in UTF-8, or not of the type that was asked for.
+DECODING_ERRORS = (msgspec.DecodeError, UnicodeError, RecursionError)
+_FIELDS = msgspec.json.Decoder(dict[str, Raw] | list[dict[str, Raw]])
+_RECORDS_AT_ONCE = 4096
 # Tools fill a score column with these where a person drew the box.
 _PLACEHOLDER_SCORES = frozenset((1, 0, -1, 100))
 _NESTED = frozenset((dict, list, Raw))
-_key = lru_cache(maxsize=256)(normalize_name)
+
+
+def decode_json(path: Path, decode: Callable[[bytes], Any] = msgspec.json.decode) -> Any:
+    """Parse a file that may be large."""
+    try:
+        return decode(read_bytes(path, MAX_JSON_BYTES))
+    except DECODING_ERRORS:
+        return read_json(path)  # which takes NaN and a byte order mark, or else says where the file is broken
+
+
+def read_outline(path: Path) -> Any:
+    """Parse a file, but leave its boxes as ``Raw`` text where it can. As dicts, millions of them take gigabytes."""
+    return decode_json(path, _outline)
+
+
+def _outline(text: bytes | Raw) -> Any:
+    content = _FIELDS.decode(text)
+    for fields in content if isinstance(content, list) else [content]:
+        is_coco = 'images' in fields
+        for key, value in fields.items():
+            if is_coco and key == 'annotations':
+                fields[key] = msgspec.json.decode(value, type=list[Raw])  # type: ignore[assignment]
+            elif key == 'frames':
+                fields[key] = _outline(value)
+            elif is_coco or key not in ('labels', 'objects'):  # BDD100K's boxes
+                fields[key] = msgspec.json.decode(value)
+    return content
 
 
 class Records:
@@ -28,6 +61,15 @@ class Records:
         self.records: list[dict[str, Any]] = records
         self._name = f'{path}: {name}'
         self._first = first
+
+    @classmethod
+    def in_batches(cls, records: Any, path: Path, name: str) -> Iterator['Records']:
+        """A list of an outline, parsed a part at a time. An empty list gives one empty part."""
+        if not (isinstance(records, list) and records and isinstance(records[0], Raw)):
+            yield cls(records, path, name)
+            return
+        for first in range(0, len(records), _RECORDS_AT_ONCE):
+            yield cls(list(map(_parsed, records[first : first + _RECORDS_AT_ONCE])), path, name, first)
 
     def place(self, index: int) -> str:
         """Where a record stands, for a message."""
@@ -72,17 +114,20 @@ class Records:
     def references(self, key: str, positions: Mapping[str, int], target: str) -> np.ndarray:
         """The position of the record that each one's ``key`` points to."""
         ids = self.column(key)
-        found = places_of(ids if set(map(type, ids)) <= {int, str} else list(map(id_key, ids)), positions)
+        hashable = ids if set(map(type, ids)) <= {int, str} else list(map(id_key, ids))
+        known = {id_: positions.get(id_key(id_), -1) for id_ in set(hashable)}
+        found = np.fromiter(map(known.__getitem__, hashable), np.int64, len(ids))
         if (found < 0).any():
             index = int(found.argmin())
             raise InputError(f'{self.place(index)} has the {key} {ids[index]!r}, which is not among {target}.')
         return found
 
 
-def places_of(ids: Sequence[float | str], positions: Mapping[str, int]) -> np.ndarray:
-    """The position of each id, or -1."""
-    known = {id_: positions.get(id_key(id_), -1) for id_ in set(ids)}
-    return np.fromiter(map(known.__getitem__, ids), np.int64, len(ids))
+def _parsed(text: Raw) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except DECODING_ERRORS:  # a note in Latin-1, or a number too large for a float
+        return json.loads(bytes(text).decode(errors='replace'))
 
 
 def id_key(id_: Any) -> str:
@@ -126,4 +171,4 @@ def image_attributes(image: Mapping[str, Any]) -> dict[str, Any]:
     """The plain fields of an image record and of its ``attributes`` object."""
     nested = image.get('attributes')
     fields = {**nested, **image} if isinstance(nested, dict) else image
-    return {_key(key): value for key, value in fields.items() if type(value) not in _NESTED}
+    return {normalize_name(key): value for key, value in fields.items() if type(value) not in _NESTED}

@@ -1,4 +1,4 @@
-"""The quick ways of reading give what the plain ones give: Python's JSON parser, dicts, and Pillow."""
+"""Large files are read a part at a time, which must give what reading them whole does."""
 
 import json
 import random
@@ -12,10 +12,9 @@ from label_files import BOX, bdd_with, coco, frames_of, put
 from PIL import Image
 from support import write
 
-from mmclad import background
 from mmclad.datasets import images, repairs
-from mmclad.datasets.formats import large_json
-from mmclad.datasets.formats.coco import coco_table, read_coco, read_plain_results
+from mmclad.datasets.formats import records
+from mmclad.datasets.formats.coco import coco_table, read_coco
 from mmclad.datasets.frames import IGNORED, LEFT_OUT, Frame
 from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections
@@ -48,8 +47,7 @@ ODD_FIELDS = [
 
 @pytest.fixture(autouse=True)
 def as_if_the_files_were_large(monkeypatch):
-    monkeypatch.setattr(background, '_LEAST_BYTES', 100)
-    monkeypatch.setattr(large_json, '_BATCH_BYTES', 100)
+    monkeypatch.setattr(records, '_RECORDS_AT_ONCE', 7)
 
 
 def mixed_coco(seed, count=60):
@@ -67,11 +65,11 @@ def summary(table):
 
 
 @pytest.mark.parametrize('seed', range(12))
-def test_typed_batches_read_as_dicts_do(tmp_path, seed):
+def test_batches_read_as_the_whole_file_does(tmp_path, seed):
     encoding = ('utf-8', 'utf-8-sig', 'utf-16')[seed % 3]
     text = json.dumps(mixed_coco(seed), indent=seed % 2 or None, ensure_ascii=False)
     (path := tmp_path / 'labels.json').write_text(text, encoding)
-    assert isinstance(large_json.read_outline(path)['annotations'], msgspec.Raw)
+    assert isinstance(records.read_outline(path)['annotations'][0], msgspec.Raw) == (encoding == 'utf-8')
     assert summary(read_coco(path)) == summary(coco_table(json.loads(text), path, lambda names: list(map(Path, names))))
 
 
@@ -102,26 +100,24 @@ def test_a_bad_bdd_label_is_named_with_its_image_and_key(tmp_path):
         frames_of(put(tmp_path, files) / 'all.json')
 
 
-def test_plain_predictions_are_read_exactly_and_others_are_left_to_dicts(tmp_path):
+def test_an_annotation_may_hold_what_strict_json_does_not(tmp_path):
+    text = json.dumps(mixed_coco(0)).replace('"category_id"', '"note": "é", "depth": 1e999, "category_id"')
+    (tmp_path / 'odd.json').write_text(text, 'latin-1')
+    assert summary(read_coco(tmp_path / 'odd.json')) == summary(read_coco(write(tmp_path / 'a.json', mixed_coco(0))))
+
+
+def test_predictions_are_read_exactly(tmp_path):
     truth, draw = read_coco(write(tmp_path / 'labels.json', mixed_coco(0))), np.random.default_rng(0)
-    boxes, scores, owners = draw.normal(size=(40, 4)), draw.random(40), draw.integers(3, size=40)
-    records = Detections(owners, boxes, scores, owners * 0).to_coco(truth.frames, truth.category_ids)
-    found = Detections.of_results(read_plain_results(write(tmp_path / 'found.json', records)), truth)
-    assert [found.images.tolist(), found.boxes.tolist(), found.scores.tolist()] == [
-        owners.tolist(),
-        boxes.tolist(),
-        scores.tolist(),
-    ]
-    for odd in (dict(image_id='1'), dict(image_id=7), dict(file_name='2.jpg'), dict(bbox=[0] * 4), dict(bbox_mode=0)):
-        results = read_plain_results(write(tmp_path / 'found.json', [*records, records[0] | odd]))
-        assert Detections.of_results(results, truth) is None
+    written = Detections(draw.integers(3, size=40), draw.normal(size=(40, 4)), draw.random(40), np.zeros(40, int))
+    path = write(tmp_path / 'found.json', written.to_coco(truth.frames, truth.category_ids))
+    assert Detections.read(path, truth).as_lists() == written.as_lists()
 
 
 def test_ids_too_long_for_a_float_are_not_confused(tmp_path):
     content = coco('') | dict(images=[dict(id=2**53), dict(id=2**53 + 1)], annotations=[])
-    records = [dict(image_id=2**53 + 1, category_id=1, bbox=BOX, score=1)]
+    found = [dict(image_id=2**53 + 1, category_id=1, bbox=BOX, score=1)]
     truth = read_coco(write(tmp_path / 'labels.json', content))
-    assert Detections.read(write(tmp_path / 'found.json', records), truth).images.tolist() == [1]
+    assert Detections.read(write(tmp_path / 'found.json', found), truth).images.tolist() == [1]
 
 
 @pytest.mark.parametrize('options', [{}, dict(progressive=True), dict(comment='x' * 2000), dict(icc_profile=b'x' * 99)])

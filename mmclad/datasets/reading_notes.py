@@ -1,9 +1,11 @@
-"""Counts the images, videos and label files under the paths that a user gave, of which nothing was used."""
+"""What reading a scenario repaired, found odd or left unused. It is said once, when all splits are read."""
 
+import logging
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mmclad.datasets.formats import kitti, mot
@@ -13,9 +15,11 @@ from mmclad.datasets.formats.label_set import LabelSet, by_split
 from mmclad.datasets.formats.pre_labels import is_pre_labels
 from mmclad.datasets.formats.text_files import files_of_rows
 from mmclad.datasets.formats.yolo import parse_numbers
-from mmclad.datasets.frames import FrameTable
+from mmclad.datasets.frames import Frame, FrameTable
 from mmclad.datasets.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from mmclad.errors import listing
+
+logger = logging.getLogger(__name__)
 
 _OTHER_IMAGES = frozenset(
     (
@@ -32,6 +36,61 @@ _MESSAGES = dict(
     labels='{} files that may hold labels are not used, since they are of another format, split or layout than those '
     'that were read: {}. To use one, name it, or move it to a folder of its own.',
 )
+
+
+@dataclass
+class ReadingNotes:
+    """Counts of what reading repaired, left out or found odd."""
+
+    repairs: Counter[str] = field(default_factory=Counter)
+    unknown_classes: Counter[str] = field(default_factory=Counter)
+    empty_frames: int = 0
+    count_mismatches: list[str] = field(default_factory=list)
+    unreadable: dict[Path, None] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+
+    def note_unreadable(self, frames: Sequence[Frame]) -> None:
+        """Note the frames whose image is there and could not be measured."""
+        for frame in frames:
+            if not (frame.is_measured and frame.size) and frame.path.is_file():
+                self.unreadable[frame.path] = None
+
+    def warn(self) -> None:
+        """Log one warning for each kind of note."""
+        for remark in dict.fromkeys(self.remarks):
+            logger.warning('%s', remark)
+        if self.unreadable:
+            logger.warning(
+                '%d images cannot be read, and training would stop: %s.',
+                len(self.unreadable),
+                listing(self.unreadable, 3),
+            )
+        if self.repairs['clipped'] or self.repairs['dropped']:
+            logger.warning(
+                'Boxes repaired: %d clipped to their frame, and %d dropped as empty or outside it.',
+                self.repairs['clipped'],
+                self.repairs['dropped'],
+            )
+        if self.repairs['copies']:
+            logger.warning('Left out %d copies of boxes that an image has more than once.', self.repairs['copies'])
+        if unknown := +self.unknown_classes:
+            logger.warning(
+                'Left out %d boxes of classes that the model lacks: %s. To learn them as another class, use --map or '
+                'scenario.class_map.',
+                unknown.total(),
+                listing(f'{name} ({count})' for name, count in unknown.most_common()),
+            )
+        if self.empty_frames:
+            logger.warning(
+                '%d images have no boxes, and count as having no objects. If they are unlabelled, use --drop-empty or '
+                'scenario.drop_empty.',
+                self.empty_frames,
+            )
+        if self.count_mismatches:
+            logger.warning(
+                'The image counts differ from the published ones, so scores do not compare with published scores: %s.',
+                '; '.join(self.count_mismatches),
+            )
 
 
 def unused_files(
