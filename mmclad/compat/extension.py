@@ -23,18 +23,6 @@ class MissingOpError(InputError, NotImplementedError):
         )
 
 
-def _find_op(name: str) -> Callable[..., Any]:
-    if name.startswith('__'):
-        raise AttributeError(name)
-
-    # mmcv asks for all of its ops on import, so a missing one may only fail when it is called.
-    def missing(*args: Any, **kwargs: Any) -> NoReturn:
-        raise MissingOpError(name)
-
-    ops = importlib.import_module('mmclad.compat.ops')
-    return getattr(ops, name) if name in ops.__all__ else missing
-
-
 class StandInImporter(MetaPathFinder, Loader):
     """Imports ``mmcv._ext`` as a module that looks its ops up in ``mmclad.compat.ops``."""
 
@@ -55,3 +43,15 @@ def arm_stand_in() -> None:
 def uses_stand_in() -> bool:
     """Whether mmcv runs on the stand-in, and not on compiled ops."""
     return isinstance(importlib.import_module(EXTENSION).__loader__, StandInImporter)
+
+
+def _find_op(name: str) -> Callable[..., Any]:
+    if name.startswith('__'):
+        raise AttributeError(name)
+
+    # mmcv asks for all of its ops on import, so a missing one may only fail when it is called.
+    def missing(*args: Any, **kwargs: Any) -> NoReturn:
+        raise MissingOpError(name)
+
+    ops = importlib.import_module('mmclad.compat.ops')
+    return getattr(ops, name) if name in ops.__all__ else missing

@@ -19,23 +19,6 @@ _package = Path(__file__).parents[1]
 PACKAGED_CONFIGS = _package / 'configs' if (_package / 'configs').is_dir() else _package.parent / 'configs'
 
 
-def _is_installed(package: str) -> bool:
-    spec = find_spec(package)
-    return spec is not None and spec.origin is not None
-
-
-def _get_installed_path(package: str) -> str:
-    spec = find_spec(package)
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(f'{package} is not installed', name=package)
-    return str(Path(spec.origin).parent)
-
-
-def _find_loader(name: str) -> Loader | None:
-    spec = find_spec(name)
-    return spec.loader if spec else None
-
-
 def patch_package_lookup() -> None:
     """Make MMEngine find packages through ``importlib``."""
     for module in (mmengine.utils.package_utils, mmengine.utils, mmengine.config.config):
@@ -88,6 +71,23 @@ def patch_config_loading() -> None:
     Config._file2dict = staticmethod(read)
     Config._get_cfg_path = staticmethod(base_path)
     Config._substitute_predefined_vars = staticmethod(copy_for_parsing)
+
+
+def _is_installed(package: str) -> bool:
+    spec = find_spec(package)
+    return spec is not None and spec.origin is not None
+
+
+def _get_installed_path(package: str) -> str:
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(f'{package} is not installed', name=package)
+    return str(Path(spec.origin).parent)
+
+
+def _find_loader(name: str) -> Loader | None:
+    spec = find_spec(name)
+    return spec.loader if spec else None
 
 
 def _settle(bases: dict[str, dict[str, Any]]) -> None:

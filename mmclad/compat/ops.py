@@ -32,10 +32,6 @@ def is_compiled_op(module: nn.Module) -> bool:
     return any(kind.__module__.startswith('mmcv.ops.') for kind in type(module).__mro__)
 
 
-def _widen(boxes: Tensor, offset: int) -> Tensor:
-    return boxes.float() + boxes.new_tensor([0, 0, offset, offset], dtype=torch.float32)
-
-
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
     """The indices of the boxes that non-maximum suppression keeps, the best score first."""
     return torchvision.ops.nms(_widen(boxes, offset), scores.float(), iou_threshold)
@@ -117,13 +113,6 @@ def roi_align_backward(
     )
 
 
-def _focal_loss(logits: Tensor, labels: Tensor, class_weight: Tensor, gamma: float, alpha: float) -> Tensor:
-    classes = logits.shape[1]
-    targets = one_hot(labels, classes + 1)[:, :classes].to(logits)  # the label `classes` is background
-    loss = torchvision.ops.sigmoid_focal_loss(logits, targets, alpha, gamma)
-    return loss * class_weight[labels, None] if class_weight.numel() else loss
-
-
 def sigmoid_focal_loss_forward(
     logits: Tensor, labels: Tensor, class_weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
@@ -180,3 +169,14 @@ def non_reentrant_checkpoints() -> Iterator[None]:
         yield
     finally:
         checkpoint.checkpoint = stock
+
+
+def _widen(boxes: Tensor, offset: int) -> Tensor:
+    return boxes.float() + boxes.new_tensor([0, 0, offset, offset], dtype=torch.float32)
+
+
+def _focal_loss(logits: Tensor, labels: Tensor, class_weight: Tensor, gamma: float, alpha: float) -> Tensor:
+    classes = logits.shape[1]
+    targets = one_hot(labels, classes + 1)[:, :classes].to(logits)  # the label `classes` is background
+    loss = torchvision.ops.sigmoid_focal_loss(logits, targets, alpha, gamma)
+    return loss * class_weight[labels, None] if class_weight.numel() else loss

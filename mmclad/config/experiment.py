@@ -142,12 +142,6 @@ def read_config(path: Path) -> ConfigDict:
     return _run_config_file(path)[0]
 
 
-def _run_config_file(path: Path) -> tuple[ConfigDict, str]:
-    with as_input_error(f'Cannot load the config {path}'):
-        loaded = Config.fromfile(path, import_custom_modules=False, lazy_import=False)
-    return ConfigDict(loaded.to_dict()), loaded.text
-
-
 def experiment_of(config: ConfigDict, path: Path, options: Mapping[str, Any] | None = None) -> Experiment:
     """Completes ``config`` in place. ``path`` is where it came from."""
     defaults = dict(_DEFAULTS, work_dir=f'work_dirs/{path.resolve().parent.name}_{path.stem}')
@@ -173,6 +167,31 @@ def experiment_of(config: ConfigDict, path: Path, options: Mapping[str, Any] | N
     set_num_classes(config.model, len(settings.scenario.classes))
     _heed_ignored_boxes(config.model)
     return Experiment(config, settings)
+
+
+def set_num_classes(node: Any, count: int) -> None:
+    """Size every head of a model config, apart from the RPN, which has no classes."""
+    if isinstance(node, dict):
+        if 'num_classes' in node:
+            node['num_classes'] = count
+        node = [child for key, child in node.items() if key not in ('rpn_head', 'backbone')]
+    for child in node if isinstance(node, list | tuple) else ():
+        set_num_classes(child, count)
+
+
+def set_input_size(config: ConfigDict, size: tuple[int, int]) -> None:
+    """Train and test at this width and height."""
+    for key in ('train_pipeline', 'test_pipeline'):
+        sizing = [step for step in config.get(key) or () if _SIZING_KEYS & step.keys()]
+        if len(sizing) != 1 or 'scale' not in sizing[0]:
+            raise InputError(f'--size needs a {key} in which one step, with a scale, sets the size. Edit the config.')
+        sizing[0].scale = size
+
+
+def _run_config_file(path: Path) -> tuple[ConfigDict, str]:
+    with as_input_error(f'Cannot load the config {path}'):
+        loaded = Config.fromfile(path, import_custom_modules=False, lazy_import=False)
+    return ConfigDict(loaded.to_dict()), loaded.text
 
 
 def _refuse_misspellings(config: Mapping[str, Any], source: str, origin: str) -> None:
@@ -242,25 +261,6 @@ def _validate(config: ConfigDict, path: Path) -> Settings:
         message = first['msg'].removeprefix('Value error, ')
         found = '' if isinstance(first['input'], dict) else f', and is {first["input"]!r}'
         raise InputError(': '.join(filter(None, (str(path), key, message + found)))) from error
-
-
-def set_num_classes(node: Any, count: int) -> None:
-    """Size every head of a model config, apart from the RPN, which has no classes."""
-    if isinstance(node, dict):
-        if 'num_classes' in node:
-            node['num_classes'] = count
-        node = [child for key, child in node.items() if key not in ('rpn_head', 'backbone')]
-    for child in node if isinstance(node, list | tuple) else ():
-        set_num_classes(child, count)
-
-
-def set_input_size(config: ConfigDict, size: tuple[int, int]) -> None:
-    """Train and test at this width and height."""
-    for key in ('train_pipeline', 'test_pipeline'):
-        sizing = [step for step in config.get(key) or () if _SIZING_KEYS & step.keys()]
-        if len(sizing) != 1 or 'scale' not in sizing[0]:
-            raise InputError(f'--size needs a {key} in which one step, with a scale, sets the size. Edit the config.')
-        sizing[0].scale = size
 
 
 def _heed_ignored_boxes(model: ConfigDict) -> None:

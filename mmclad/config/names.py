@@ -1,4 +1,4 @@
-"""The names of splits and metrics, and how users' names are compared. ``score`` starts sooner without the schema."""
+"""The names of splits and metrics, and how users' names are compared. ``score`` needs these, and no pydantic."""
 
 import unicodedata
 from functools import lru_cache

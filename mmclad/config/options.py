@@ -1,4 +1,7 @@
-"""Parses ``--cfg-options``, and refuses keys that nothing would read, there or in a config file."""
+"""Applies ``--cfg-options``, and finds misspelled keys, there or in a config file.
+
+Nothing would read such a key, so the run would go on without what it sets.
+"""
 
 import ast
 import difflib
@@ -59,44 +62,23 @@ _STOCK_KEYS = {'val_dataloader', 'val_pipeline', 'tta_pipeline', 'evaluator', 't
 _OPEN_MAPPINGS = {'custom_keys', 'init_kwargs', 'model_args'}
 
 
-def literal_value(node: ast.AST) -> Any:
-    """As ``ast.literal_eval``, but a mapping may also be ``dict(key=value)`` or ``dict({'some key': value})``."""
-    return ast.literal_eval(_DictCallsAsLiterals().visit(node))
+def parse_options(pairs: Sequence[str]) -> dict[str, Any]:
+    """Turn ``KEY=VALUE`` words into dotted keys and their values."""
+    options = {}
+    for pair in pairs:
+        key, equals, text = pair.partition('=')
+        if not equals or not key:
+            raise InputError(f'--cfg-options takes KEY=VALUE, and got "{pair}".')
+        with as_input_error(f'--cfg-options {pair}'):
+            options[key.strip()] = _parse_value(text.strip())
+    return options
 
 
-class _DictCallsAsLiterals(ast.NodeTransformer):
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        match node:
-            case ast.Call(func=ast.Name(id='dict'), args=[ast.Dict() as mapping], keywords=[]):
-                return mapping
-            case ast.Call(func=ast.Name(id='dict'), args=[], keywords=keywords) if all(key.arg for key in keywords):
-                return ast.Dict([ast.Constant(key.arg) for key in keywords], [key.value for key in keywords])
-        return node
-
-
-def entries(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Each value within a config at any depth, with the keys and indices that lead to it."""
-    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list | tuple) else ()
-    for key, child in children:
-        yield (*path, key), child
-        yield from entries(child, (*path, key))
-
-
-# MERGED: Finds misspelled keys in a config file. Nothing would read them, so the run would go on without what they set.
-
-
-def meant_key(key: str, known: Collection[str]) -> str | None:
-    """The known key that an unknown one is a slip of, if any."""
-    if key in known or key in _STOCK_KEYS or key.startswith('_'):
-        return None
-    word = key.casefold()
-    for name in sorted(known):
-        if len(word) == len(name) and (sorted(word) == sorted(name) or sum(map(str.__ne__, word, name)) <= 1):
-            return name
-    # A name such as train_pipeline_2 extends a key on purpose.
-    others = [name for name in known if not (word.startswith(f'{name}_') or word.endswith(f'_{name}'))]
-    return next(iter(difflib.get_close_matches(word, others, n=1, cutoff=_SIMILARITY)), None)
+def apply_options(config: ConfigDict, options: Mapping[str, Any]) -> None:
+    """Set dotted keys in place. A key must exist already, or be an argument of the `type` beside it."""
+    # Types go first, so that a new type's arguments are known.
+    for dotted in sorted(options, key=lambda dotted: not dotted.endswith('.type')):
+        _set(config, dotted, options[dotted])
 
 
 def misspelled_keys(config: Mapping[str, Any], source: str) -> Iterator[tuple[KeyPath, str]]:
@@ -112,13 +94,33 @@ def misspelled_keys(config: Mapping[str, Any], source: str) -> Iterator[tuple[Ke
             yield path, meant
 
 
-def _is_used(name: str, value: Any, source: str, read: Mapping[str, Any]) -> bool:
-    """Whether a variable is a helper: some line reads it, or a real key holds its value."""
-    code = re.sub(r"""#.*|(['"]).*?\1""", '', source)
-    is_read = re.search(rf'(?:(?<=_base_\.)|(?<![\w./-])){re.escape(name)}\b(?!\s*=[^=])', code)
-    return bool(is_read) or (
-        bool(value) and isinstance(value, dict | list) and any(value == v for _, v in entries(read))
-    )
+def meant_key(key: str, known: Collection[str]) -> str | None:
+    """The known key that an unknown one is a slip of, if any."""
+    if key in known or key in _STOCK_KEYS or key.startswith('_'):
+        return None
+    word = key.casefold()
+    for name in sorted(known):
+        if len(word) == len(name) and (sorted(word) == sorted(name) or sum(map(str.__ne__, word, name)) <= 1):
+            return name
+    # A name such as train_pipeline_2 extends a key on purpose.
+    others = [name for name in known if not (word.startswith(f'{name}_') or word.endswith(f'_{name}'))]
+    return next(iter(difflib.get_close_matches(word, others, n=1, cutoff=_SIMILARITY)), None)
+
+
+@contextmanager
+def suggesting_arguments(config: ConfigDict) -> Iterator[None]:
+    """Where a part refuses an argument that it does not take, add the nearest one that it does."""
+    try:
+        yield
+    except InputError as error:
+        if found := re.search(r"unexpected keyword argument '(\w+)'|(\w+)\s+Unexpected keyword argument", str(error)):
+            key = found[1] or found[2]
+            for path, node in entries(config):
+                if isinstance(node, dict) and key in node and key not in (known := _arguments(node, config) or {key}):
+                    place = '.'.join(map(str, path))
+                    error.args = (f'{place}: {node["type"]} takes no "{key}". {suggestion(key, known)}',)
+                    break
+        raise
 
 
 def import_components(config: ConfigDict) -> None:
@@ -127,16 +129,17 @@ def import_components(config: ConfigDict) -> None:
         import_modules_from_strings(**config.custom_imports)
 
 
-def parse_options(pairs: Sequence[str]) -> dict[str, Any]:
-    """Turn ``KEY=VALUE`` words into dotted keys and their values."""
-    options = {}
-    for pair in pairs:
-        key, equals, text = pair.partition('=')
-        if not equals or not key:
-            raise InputError(f'--cfg-options takes KEY=VALUE, and got "{pair}".')
-        with as_input_error(f'--cfg-options {pair}'):
-            options[key.strip()] = _parse_value(text.strip())
-    return options
+def literal_value(node: ast.AST) -> Any:
+    """As ``ast.literal_eval``, but a mapping may also be ``dict(key=value)`` or ``dict({'some key': value})``."""
+    return ast.literal_eval(_DictCallsAsLiterals().visit(node))
+
+
+def entries(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Each value within a config at any depth, with the keys and indices that lead to it."""
+    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list | tuple) else ()
+    for key, child in children:
+        yield (*path, key), child
+        yield from entries(child, (*path, key))
 
 
 def _parse_value(text: str) -> Any:
@@ -151,13 +154,6 @@ def _restore_spaces(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map(_restore_spaces, value))
     return value.replace('\0', ' ') if isinstance(value, str) else value
-
-
-def apply_options(config: ConfigDict, options: Mapping[str, Any]) -> None:
-    """Set dotted keys in place. A key must exist already, or be an argument of the `type` beside it."""
-    # Types go first, so that a new type's arguments are known.
-    for dotted in sorted(options, key=lambda dotted: not dotted.endswith('.type')):
-        _set(config, dotted, options[dotted])
 
 
 def _set(config: ConfigDict, dotted: str, value: Any) -> None:
@@ -195,22 +191,6 @@ def _set(config: ConfigDict, dotted: str, value: Any) -> None:
         node = node[key]
 
 
-@contextmanager
-def suggesting_arguments(config: ConfigDict) -> Iterator[None]:
-    """Where a part refuses an argument that it does not take, add the nearest one that it does."""
-    try:
-        yield
-    except InputError as error:
-        if found := re.search(r"unexpected keyword argument '(\w+)'|(\w+)\s+Unexpected keyword argument", str(error)):
-            key = found[1] or found[2]
-            for path, node in entries(config):
-                if isinstance(node, dict) and key in node and key not in (known := _arguments(node, config) or {key}):
-                    place = '.'.join(map(str, path))
-                    error.args = (f'{place}: {node["type"]} takes no "{key}". {suggestion(key, known)}',)
-                    break
-        raise
-
-
 def _arguments(node: Mapping[str, Any], config: ConfigDict) -> set[str]:
     """The arguments that the class named by ``node['type']`` takes, its parents' too."""
     if not isinstance(node.get('type'), str):
@@ -227,3 +207,23 @@ def _arguments(node: Mapping[str, Any], config: ConfigDict) -> set[str]:
         for cls in found.__mro__:
             names.update(inspect.signature(vars(cls).get('__init__', object.__init__)).parameters)
     return names - {'self', 'args', 'kwargs'}
+
+
+def _is_used(name: str, value: Any, source: str, read: Mapping[str, Any]) -> bool:
+    """Whether a variable is a helper: some line reads it, or a real key holds its value."""
+    code = re.sub(r"""#.*|(['"]).*?\1""", '', source)
+    is_read = re.search(rf'(?:(?<=_base_\.)|(?<![\w./-])){re.escape(name)}\b(?!\s*=[^=])', code)
+    return bool(is_read) or (
+        bool(value) and isinstance(value, dict | list) and any(value == v for _, v in entries(read))
+    )
+
+
+class _DictCallsAsLiterals(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        match node:
+            case ast.Call(func=ast.Name(id='dict'), args=[ast.Dict() as mapping], keywords=[]):
+                return mapping
+            case ast.Call(func=ast.Name(id='dict'), args=[], keywords=keywords) if all(key.arg for key in keywords):
+                return ast.Dict([ast.Constant(key.arg) for key in keywords], [key.value for key in keywords])
+        return node

@@ -8,7 +8,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 from mmclad.config.names import CHALLENGE_IOU, Interpolation, MetricName, SplitName, normalize_name
 from mmclad.config.names import METRIC_NAMES as METRIC_NAMES
 from mmclad.config.names import SPLITS as SPLITS
-from mmclad.config.names import tidy_name as tidy_name
 from mmclad.errors import listing, suggestion
 
 Rule = Literal['one_pass', 'order', 'batch_size', 'memory', 'parameters']

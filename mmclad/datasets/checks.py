@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmclad.config.schema import SPLITS, ScenarioSpec, SplitName, as_list
+from mmclad.config.names import SPLITS, SplitName
+from mmclad.config.schema import ScenarioSpec, as_list
 from mmclad.datasets.images import is_whole
 from mmclad.datasets.scenario import Scenario, Split
 from mmclad.datasets.separation import separate_splits
@@ -76,12 +77,6 @@ def check_no_leak(splits: Sequence[Split]) -> None:
                     )
 
 
-def _same_image(first: Path, second: Path) -> bool:
-    if os.path.normpath(first) == os.path.normpath(second):
-        return True
-    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
-
-
 def read_domains(
     config: Mapping[str, Any], domains: str | Sequence[str] | None, split: SplitName
 ) -> tuple[list[str], list[Split]]:
@@ -102,3 +97,9 @@ def read_domains(
     check_images(splits)
     scenario.warn_of_findings()
     return spec.classes, splits
+
+
+def _same_image(first: Path, second: Path) -> bool:
+    if os.path.normpath(first) == os.path.normpath(second):
+        return True
+    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)

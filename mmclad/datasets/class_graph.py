@@ -14,9 +14,10 @@ from pydantic import BeforeValidator, Field, ValidationError
 from mmclad.config.names import normalize_name
 from mmclad.config.schema import IGNORE, Section, as_list
 from mmclad.datasets.formats.records import id_key
+from mmclad.datasets.formats.text_files import read_yaml
 from mmclad.datasets.frames import DONT_CARE, IGNORED, LEFT_OUT, FrameTable, ImageId
 from mmclad.errors import InputError, suggestion
-from mmclad.files import check_format, read_bytes, read_text
+from mmclad.files import check_format, read_bytes
 
 GRAPH_FORMAT = 1
 _PACKAGED = Path(__file__).with_suffix('.yaml')
@@ -37,8 +38,8 @@ class _GraphFile(Section):
     classes: dict[str, Annotated[_ClassEntry, BeforeValidator(lambda entry: entry or {})]]
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Reads every value as text, so that the class "no" stays a name, and refuses a key that is given twice."""
+class _UniqueKeyLoader(yaml.BaseLoader):
+    """Refuses a key that is given twice."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -202,10 +203,7 @@ def _key(name: str) -> str:
 
 def _read_entries(path: Path) -> dict[str, _ClassEntry]:
     read_bytes(path, _MAX_BYTES)  # refuses a larger file, which would take long to parse
-    try:
-        content = yaml.load(read_text(path), _TextLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f'{path} is not valid YAML: {" ".join(str(error).split())}') from error
+    content = read_yaml(path, _UniqueKeyLoader)
     if isinstance(content, dict) and str(content.get('format')).isdecimal():
         check_format(dict(format=int(content['format'])), GRAPH_FORMAT, path)
     try:

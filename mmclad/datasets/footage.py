@@ -5,21 +5,17 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from mmclad.datasets.formats.finder import files_under
+from mmclad.datasets.formats.finder import files_under, natural_order
 from mmclad.datasets.frames import Frame
-from mmclad.datasets.holdout import natural_order
 from mmclad.datasets.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES, as_displayed, check_depth, is_whole, read_header
 from mmclad.datasets.pictures import drawn_among
-from mmclad.datasets.video import Video, VideoFrame, as_jpeg
+from mmclad.datasets.video import Still, Video
 from mmclad.errors import InputError, listing
-from mmclad.files import read_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -34,27 +30,6 @@ _SIDE_FILES = frozenset(
 _FRAME_NUMBER = re.compile(r'_\d{6,}$')
 
 
-@dataclass(frozen=True, slots=True)
-class Still:
-    """An image file, or one frame of a video."""
-
-    name: str  # a file name that no other still of the footage has
-    source: Path
-    number: int | None = None  # in its video, from 0
-    seconds: float | None = None
-    pixels: np.ndarray | None = field(default=None, compare=False)  # BGR; an image file is not decoded
-
-    def content(self) -> bytes:
-        """The bytes of the image file, or the frame as a JPEG."""
-        if self.pixels is None:
-            return read_bytes(self.source)
-        return as_jpeg(self.pixels)
-
-    def without_pixels(self) -> 'Still':
-        """What is small enough to keep of each still. ``Footage.again`` brings the pixels back."""
-        return replace(self, pixels=None)
-
-
 class Footage:
     """The stills of some files and folders, in order. Only the frame in hand is in memory.
 
@@ -66,6 +41,8 @@ class Footage:
         self.files, self.videos = _readable(_without_drawn(_files_of(paths, without)))
         check_depth(self.files)
         self._stems = _distinct_stems(self.files, self.videos)
+        for file, video in self.videos.items():
+            video.stem = self._stems[file]
         self._root = os.path.commonpath({os.path.normpath(file.parent) for file in self.files})
 
     @property
@@ -77,7 +54,7 @@ class Footage:
     def __iter__(self) -> Iterator[Still]:
         for file in self.files:
             if file in self.videos:
-                yield from (self._still(file, frame) for frame in self.videos[file].frames(self._every))
+                yield from self.videos[file].frames(self._every)
             else:
                 yield Still(self._stems[file] + file.suffix, file)
 
@@ -90,7 +67,7 @@ class Footage:
             else:
                 numbers[still.source].add(still.number)
         for file, wanted in numbers.items():
-            yield from (self._still(file, frame) for frame in self.videos[file].frames_at(wanted))
+            yield from self.videos[file].frames_at(wanted)
 
     def relative_path(self, still: Still) -> Path:
         """Where a still is below the folder that holds all the footage. A frame counts as lying beside its video."""
@@ -102,10 +79,6 @@ class Footage:
         if still.number is None:
             return {}
         return dict(video=os.path.relpath(still.source, self._root), frame=still.number, seconds=still.seconds)
-
-    def _still(self, file: Path, frame: VideoFrame) -> Still:
-        name = f'{self._stems[file]}_{frame.number:06}.jpg'
-        return Still(name, file, frame.number, round(frame.seconds, 3), frame.pixels)
 
 
 def spool_footage(paths: Sequence[Path], folder: Path, *, every: float | None, most: int) -> list[Frame]:

@@ -10,7 +10,8 @@ import numpy as np
 from mmengine.dataset import BaseDataset, Compose
 from torch.utils.data import Dataset
 
-from mmclad.config.schema import SplitName, as_list
+from mmclad.config.names import SplitName
+from mmclad.config.schema import as_list
 from mmclad.datasets.checks import read_domains
 from mmclad.datasets.frames import Frame, distinct_frames
 from mmclad.datasets.samplers import SampleKey, seeded_position
@@ -84,24 +85,6 @@ class FrameDataset(BaseDataset):
         raise InputError(f'The pipeline keeps rejecting images, last {frame.path}. Loosen its crops and filters.')
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    """A dataset's frames after the steps that come before any mixing."""
-
-    dataset: FrameDataset
-    steps: Compose
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> dict[str, Any] | None:
-        return self.steps(self.dataset.get_data_info(index))
-
-
-def _mixes(step: Callable[..., Any]) -> bool:
-    return hasattr(step, 'get_indexes') and not hasattr(step, 'results_cache')
-
-
 @DATASETS.register_module()
 class DomainDataset(FrameDataset):
     """One split of some of a scenario's domains.
@@ -124,11 +107,6 @@ class DomainDataset(FrameDataset):
         classes, splits = read_domains(scenario, domains, split)
         frames = distinct_frames(frame for domain in splits for frame in domain.frames)
         super().__init__(frames, classes, pipeline, **kwargs)
-
-
-def _reason(frame: Frame, error: Exception) -> str:
-    is_empty = frame.path.is_file() and frame.path.stat().st_size == 0
-    return 'the file is empty' if is_empty else f'{type(error).__name__}: {error}'.strip()
 
 
 @DATASETS.register_module()
@@ -197,3 +175,26 @@ class ReplayDataset(Dataset[PackedImage]):
                 break
             position -= len(source)
         return source, position
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """A dataset's frames after the steps that come before any mixing."""
+
+    dataset: FrameDataset
+    steps: Compose
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> dict[str, Any] | None:
+        return self.steps(self.dataset.get_data_info(index))
+
+
+def _mixes(step: Callable[..., Any]) -> bool:
+    return hasattr(step, 'get_indexes') and not hasattr(step, 'results_cache')
+
+
+def _reason(frame: Frame, error: Exception) -> str:
+    is_empty = frame.path.is_file() and frame.path.stat().st_size == 0
+    return 'the file is empty' if is_empty else f'{type(error).__name__}: {error}'.strip()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from mmclad.config.names import tidy_name
 from mmclad.errors import printable
 
 ImageId = int | str
+Size = tuple[int, int]  # width and height
 
 # New labels for the boxes that are not learned.
 LEFT_OUT = -1
@@ -36,7 +37,7 @@ class Frame:
 
     id: ImageId
     path: Path
-    size: tuple[int, int] | None  # width and height, where they are known
+    size: Size | None  # where it is known
     attributes: Mapping[str, Any]
     boxes: np.ndarray  # rows of x, y, width, height, in pixels
     labels: np.ndarray  # indices into the class names of the table or scenario that holds the frame
@@ -57,12 +58,12 @@ class Frame:
             self, boxes=self.boxes[kept], labels=self.labels[kept], crowd=self.crowd[kept], stated_areas=areas
         )
 
-    def of_size(self, size: tuple[int, int]) -> 'Frame':
+    def of_size(self, size: Size) -> 'Frame':
         """The frame with the size that was read from its image. This is much quicker than ``replace``."""
         rest = self.attributes, self.boxes, self.labels, self.crowd, self.tracks, True, self.stated_areas
         return Frame(self.id, self.path, size, *rest)
 
-    def scaled_to(self, size: tuple[int, int]) -> 'Frame':
+    def scaled_to(self, size: Size) -> 'Frame':
         """The frame with the size that was read from its image, and with its boxes scaled to that."""
         factors = np.divide(size, self.size or size)
         areas = None if self.stated_areas is None else self.stated_areas * factors.prod()
@@ -107,6 +108,30 @@ class FrameTable:
     def is_labelled(self) -> bool:
         """Whether any frame has a box."""
         return any(len(frame.boxes) for frame in self.frames)
+
+
+class BoxColumns(NamedTuple):
+    """The boxes of several frames, with a row for each."""
+
+    owners: np.ndarray  # indices into the frames
+    boxes: np.ndarray
+    labels: np.ndarray
+    crowd: np.ndarray
+
+    @classmethod
+    def of(cls, frames: Sequence[Frame]) -> 'BoxColumns':
+        """Those of each frame in turn."""
+        return cls(
+            np.arange(len(frames)).repeat([len(frame.boxes) for frame in frames]),
+            np.concatenate([np.empty((0, 4)), *(frame.boxes for frame in frames)]),
+            np.concatenate([np.empty(0, np.int64), *(frame.labels for frame in frames)]),
+            np.concatenate([np.empty(0, bool), *(frame.crowd for frame in frames)]),
+        )
+
+
+def frames_where(frames: Sequence[Frame], is_kept: np.ndarray) -> list[Frame]:
+    """The frames that a mask picks."""
+    return [frames[index] for index in np.flatnonzero(is_kept).tolist()]
 
 
 def relabel(frame: Frame, new_labels: np.ndarray, classes: int) -> Frame:

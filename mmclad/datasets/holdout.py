@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mmclad.datasets.frames import FIRST_NAME, STORED_FROM, Frame
+from mmclad.datasets.formats.finder import natural_order
+from mmclad.datasets.frames import FIRST_NAME, STORED_FROM, Frame, frames_where
 
 _CLIP_ATTRIBUTES = ('video_id', 'videoname', 'video_name', 'video', 'sequence', 'seq_id', 'clip')
 _ROBOFLOW_ENDING = re.compile(r'_[a-z]+\.rf\.[0-9a-f]+$')  # it marks copies of one image
@@ -42,35 +43,10 @@ def shared_tracks(frames: Sequence[Frame], others: Sequence[Frame]) -> list[set[
     return [{track for track in frame.tracks if (_named_clip(frame), track) in theirs} for frame in frames]
 
 
-def natural_order(path: Path) -> list[int | str]:
-    """A sort key that puts frame_9 before frame_10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r'([0-9]+)', str(path)))]
-
-
 def source_name(frame: Frame) -> str:
     """The stem that an image had before a tool renamed it, or a run stored it."""
     name = Path(frame.attributes.get(STORED_FROM, _first_path(frame))).stem
     return _ROBOFLOW_ENDING.sub('', name)
-
-
-def _named_clip(frame: Frame) -> object:
-    return next((frame.attributes[key] for key in _CLIP_ATTRIBUTES if key in frame.attributes), None)
-
-
-def _first_path(frame: Frame) -> Path:
-    return frame.path.with_name(frame.attributes[FIRST_NAME]) if FIRST_NAME in frame.attributes else frame.path
-
-
-def _source(frame: Frame) -> tuple[Path, str]:
-    return frame.path.parent, source_name(frame)
-
-
-def _clip(frame: Frame) -> object:
-    """What the labels call its video, or else its folder and its name without the frame number."""
-    if (named := _named_clip(frame)) is not None:
-        return named
-    folder, name = _source(frame)
-    return folder, name.rstrip('0123456789')
 
 
 def box_counts(frames: Sequence[Frame], classes: int) -> np.ndarray:
@@ -154,6 +130,21 @@ def hold_out_each_class(
     return frames_where(frames, ~is_held), frames_where(frames, is_held)
 
 
-def frames_where(frames: Sequence[Frame], is_kept: np.ndarray) -> list[Frame]:
-    """The frames that a mask picks."""
-    return [frames[index] for index in np.flatnonzero(is_kept).tolist()]
+def _named_clip(frame: Frame) -> object:
+    return next((frame.attributes[key] for key in _CLIP_ATTRIBUTES if key in frame.attributes), None)
+
+
+def _first_path(frame: Frame) -> Path:
+    return frame.path.with_name(frame.attributes[FIRST_NAME]) if FIRST_NAME in frame.attributes else frame.path
+
+
+def _source(frame: Frame) -> tuple[Path, str]:
+    return frame.path.parent, source_name(frame)
+
+
+def _clip(frame: Frame) -> object:
+    """What the labels call its video, or else its folder and its name without the frame number."""
+    if (named := _named_clip(frame)) is not None:
+        return named
+    folder, name = _source(frame)
+    return folder, name.rstrip('0123456789')

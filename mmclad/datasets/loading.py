@@ -25,6 +25,18 @@ _PATCH = 16
 Transforms = list[Callable[..., Any]]
 
 
+def build_pipeline(steps: Sequence[Any], is_training: bool, is_fast: bool) -> Transforms:
+    """The transforms of a config's ``train_pipeline`` or ``test_pipeline``."""
+    with as_input_error('train_pipeline' if is_training else 'test_pipeline'):
+        pipeline = Compose(steps)
+    for step in pipeline.transforms:
+        if isinstance(step, LoadAnnotations):  # stock configs load masks for heads that mmclad does not train
+            step.with_mask = step.with_seg = False
+    if is_fast:
+        tune_pipeline(pipeline, keeps_pixels=not is_training)  # scores must be those of stock MMDetection
+    return pipeline.transforms
+
+
 def tune_pipeline(pipeline: Compose, keeps_pixels: bool) -> None:
     """Switch a built pipeline's steps to their quicker versions, in place.
 
@@ -40,6 +52,61 @@ def tune_pipeline(pipeline: Compose, keeps_pixels: bool) -> None:
         load.__class__ = _ReducingLoad
         resize.__class__ = _ResizeOfReduced
         load.resize = resize
+
+
+def build_loader(dataset: Dataset[Any], batches: Iterable[Any], workers: int, pinned: bool = False) -> DataLoader:
+    """A loader whose batches are lists of packed images."""
+    # Without a generator of its own, a loader draws from torch's global one.
+    return DataLoader(
+        dataset,
+        batch_sampler=batches,
+        num_workers=workers,
+        collate_fn=list,
+        pin_memory=pinned,
+        generator=torch.Generator(),
+    )
+
+
+@contextmanager
+def iterate(loader: DataLoader) -> Iterator[Iterator[list[PackedImage]]]:
+    """The loader's batches. Its workers ignore stop signals, which the run handles, and end with the block."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGINT, signal.SIGTERM})
+    try:
+        batches = iter(loader)  # new processes inherit the mask
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    try:
+        yield _with_plain_errors(batches)
+    finally:
+        if loader.num_workers:
+            batches._shutdown_workers()  # type: ignore[attr-defined]
+
+
+@TRANSFORMS.register_module()
+class YolosResize(Resize):
+    """Rounds both sides down to whole patches, as YOLOS's image processor does.
+
+    The network drops the pixels that fill no patch, and its boxes are fractions of the rest.
+    """
+
+    def _resize_img(self, results: dict[str, Any]) -> None:
+        height, width = results['img'].shape[:2]
+        size = self._fitted(width, height) if self.keep_ratio else self.scale
+        new_width, new_height = (max(side // _PATCH, 1) * _PATCH for side in size)
+        results['img'] = mmcv.imresize(
+            results['img'], (new_width, new_height), interpolation=self.interpolation, backend=self.backend
+        )
+        results['img_shape'] = (new_height, new_width)
+        results['scale_factor'] = (new_width / width, new_height / height)
+        results['keep_ratio'] = False
+
+    def _fitted(self, width: int, height: int) -> tuple[int, int]:
+        short, long = sorted((width, height))
+        new_short = min(min(self.scale), max(self.scale) * short / long)
+        if height <= width and round(new_short) == height:
+            return width, height
+        sides = (round(new_short), int(new_short * long / short))
+        return sides if width < height else sides[::-1]
 
 
 class _PlanarPack(PackDetInputs):
@@ -88,73 +155,6 @@ class _ResizeOfReduced(Resize):
             scale_factor=(size[0] / width, size[1] / height),
             keep_ratio=self.keep_ratio,
         )
-
-
-@TRANSFORMS.register_module()
-class YolosResize(Resize):
-    """Rounds both sides down to whole patches, as YOLOS's image processor does.
-
-    The network drops the pixels that fill no patch, and its boxes are fractions of the rest.
-    """
-
-    def _resize_img(self, results: dict[str, Any]) -> None:
-        height, width = results['img'].shape[:2]
-        size = self._fitted(width, height) if self.keep_ratio else self.scale
-        new_width, new_height = (max(side // _PATCH, 1) * _PATCH for side in size)
-        results['img'] = mmcv.imresize(
-            results['img'], (new_width, new_height), interpolation=self.interpolation, backend=self.backend
-        )
-        results['img_shape'] = (new_height, new_width)
-        results['scale_factor'] = (new_width / width, new_height / height)
-        results['keep_ratio'] = False
-
-    def _fitted(self, width: int, height: int) -> tuple[int, int]:
-        short, long = sorted((width, height))
-        new_short = min(min(self.scale), max(self.scale) * short / long)
-        if height <= width and round(new_short) == height:
-            return width, height
-        sides = (round(new_short), int(new_short * long / short))
-        return sides if width < height else sides[::-1]
-
-
-def build_pipeline(steps: Sequence[Any], is_training: bool, is_fast: bool) -> Transforms:
-    """The transforms of a config's ``train_pipeline`` or ``test_pipeline``."""
-    with as_input_error('train_pipeline' if is_training else 'test_pipeline'):
-        pipeline = Compose(steps)
-    for step in pipeline.transforms:
-        if isinstance(step, LoadAnnotations):  # stock configs load masks for heads that mmclad does not train
-            step.with_mask = step.with_seg = False
-    if is_fast:
-        tune_pipeline(pipeline, keeps_pixels=not is_training)  # scores must be those of stock MMDetection
-    return pipeline.transforms
-
-
-def build_loader(dataset: Dataset[Any], batches: Iterable[Any], workers: int, pinned: bool = False) -> DataLoader:
-    """A loader whose batches are lists of packed images."""
-    # Without a generator of its own, a loader draws from torch's global one.
-    return DataLoader(
-        dataset,
-        batch_sampler=batches,
-        num_workers=workers,
-        collate_fn=list,
-        pin_memory=pinned,
-        generator=torch.Generator(),
-    )
-
-
-@contextmanager
-def iterate(loader: DataLoader) -> Iterator[Iterator[list[PackedImage]]]:
-    """The loader's batches. Its workers ignore stop signals, which the run handles, and end with the block."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGINT, signal.SIGTERM})
-    try:
-        batches = iter(loader)  # new processes inherit the mask
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    try:
-        yield _with_plain_errors(batches)
-    finally:
-        if loader.num_workers:
-            batches._shutdown_workers()  # type: ignore[attr-defined]
 
 
 def _with_plain_errors(batches: Iterator[list[PackedImage]]) -> Iterator[list[PackedImage]]:

@@ -14,8 +14,8 @@ import cv2
 import numpy as np
 
 from mmclad.datasets.footage import warn_of_unreadable
-from mmclad.datasets.frames import Frame
-from mmclad.datasets.holdout import frames_where, source_name
+from mmclad.datasets.frames import Frame, frames_where
+from mmclad.datasets.holdout import source_name
 from mmclad.datasets.images import open_rgb
 from mmclad.errors import InputError
 from mmclad.files import sha256

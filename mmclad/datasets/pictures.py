@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 from mmclad.datasets.frames import FrameTable
 from mmclad.datasets.images import open_rgb
 from mmclad.errors import InputError, listing
-from mmclad.files import atomic_writer, sha256
+from mmclad.files import atomic_writer, first_bytes, sha256
 
 # Okabe and Ito's, which stay distinct for the colour-blind.
 COLOURS = ('#0072b2', '#d55e00', '#009e73', '#cc79a7', '#e69f00', '#56b4e9', '#b8a800', '#7f7f7f')
@@ -29,6 +28,7 @@ _QUALITY = 90
 _COMMENT = b'Boxes drawn by mmclad '
 # The start of the quantisation table that Pillow writes at that quality.
 _OUR_TABLE = b'\xff\xdb\x00\x43\x00\x03\x02\x02\x03\x02\x02\x03\x03\x03\x03\x04\x03\x03\x04\x05\x08\x05\x05\x04\x04'
+_BYTES_SAMPLED = 256
 # How many images without the comment are searched for captions: of those with that table, and of the others.
 _SEARCHED = 16, 3
 # A caption's " 0." correlates with its template by 0.99, and look-alikes in photos by up to 0.7.
@@ -53,7 +53,7 @@ def draw(image: Path, marks: Sequence[Mark], out: Path, original: str | None = N
     line = _line_width(picture)
     font = _font(line)
     for mark in marks:
-        (x, y, width, height) = mark.box
+        x, y, width, height = mark.box
         colour = COLOURS[mark.label % len(COLOURS)]
         canvas.rectangle((x, y, x + max(width, 0), y + max(height, 0)), outline=colour, width=line)
         corner = x, max(y - 11 - 3 * line, 0)
@@ -62,6 +62,31 @@ def draw(image: Path, marks: Sequence[Mark], out: Path, original: str | None = N
     note = dict(format=PICTURE_FORMAT, original=original, sha256=original and sha256(image))
     with atomic_writer(out) as file:
         picture.save(file, 'JPEG', quality=_QUALITY, comment=_COMMENT + json.dumps(note).encode())
+
+
+def drawn_name(name: Path) -> Path:
+    """The file name of a drawn image, which keeps a.png and a.jpg apart."""
+    return name if name.suffix.lower() == '.jpg' else name.with_name(f'{name.name}.jpg')
+
+
+def close_up(image: Path, box: Sequence[float], side: int) -> str:
+    """An object and its surroundings, outlined, as a base64 JPEG."""
+    x, y, width, height = box
+    half = max(0.8 * max(width, height), 16)
+    left = round(x + width / 2 - half)
+    top = round(y + height / 2 - half)
+    scale = side / round(2 * half)
+    picture = open_rgb(image).crop((left, top, left + round(2 * half), top + round(2 * half))).resize((side, side))
+    corners = [scale * edge for edge in (x - left, y - top, x - left + width, y - top + height)]
+    ImageDraw.Draw(picture).rectangle(corners, outline='#ff4136', width=2)
+    return _encoded(picture)
+
+
+def thumbnail(image: Path, side: int) -> str:
+    """An image scaled down to fit a square, as a base64 JPEG."""
+    picture = open_rgb(image)
+    picture.thumbnail((side, side))
+    return _encoded(picture)
 
 
 def drawn_among(images: Sequence[Path]) -> list[Path]:
@@ -74,7 +99,7 @@ def drawn_among(images: Sequence[Path]) -> list[Path]:
     suspects: list[Path] = []
     others: list[Path] = []
     for image in images:
-        start = _start_of(image)
+        start = first_bytes(image, _BYTES_SAMPLED)
         if _COMMENT in start:
             drawn.add(image)
         elif start:
@@ -102,19 +127,6 @@ def with_originals(table: FrameTable, labels: Path) -> FrameTable:
     frames = [replace(frame, path=originals.get(frame.path) or frame.path) for frame in table.frames]
     note = f'{len(originals)} images have boxes drawn on them, so their originals are used.'
     return replace(table, frames=frames, warnings=[*table.warnings, note])
-
-
-def _start_of(image: Path) -> bytes:
-    try:
-        descriptor = os.open(image, os.O_RDONLY)
-    except (OSError, ValueError):
-        return b''
-    try:
-        return os.read(descriptor, 256)
-    except OSError:
-        return b''
-    finally:
-        os.close(descriptor)
 
 
 def _original_of(picture: Path) -> Path | None:
@@ -168,31 +180,6 @@ def _line_width(picture: Image.Image) -> int:
 @cache
 def _font(line: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     return ImageFont.load_default(9 + 3 * line)
-
-
-def drawn_name(name: Path) -> Path:
-    """The file name of a drawn image, which keeps a.png and a.jpg apart."""
-    return name if name.suffix.lower() == '.jpg' else name.with_name(f'{name.name}.jpg')
-
-
-def close_up(image: Path, box: Sequence[float], side: int) -> str:
-    """An object and its surroundings, outlined, as a base64 JPEG."""
-    x, y, width, height = box
-    half = max(0.8 * max(width, height), 16)
-    left = round(x + width / 2 - half)
-    top = round(y + height / 2 - half)
-    scale = side / round(2 * half)
-    picture = open_rgb(image).crop((left, top, left + round(2 * half), top + round(2 * half))).resize((side, side))
-    corners = [scale * edge for edge in (x - left, y - top, x - left + width, y - top + height)]
-    ImageDraw.Draw(picture).rectangle(corners, outline='#ff4136', width=2)
-    return _encoded(picture)
-
-
-def thumbnail(image: Path, side: int) -> str:
-    """An image scaled down to fit a square, as a base64 JPEG."""
-    picture = open_rgb(image)
-    picture.thumbnail((side, side))
-    return _encoded(picture)
 
 
 def _encoded(picture: Image.Image) -> str:

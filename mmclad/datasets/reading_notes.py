@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mmclad.datasets.formats import kitti, mot
-from mmclad.datasets.formats.discovery import data_files, data_set_root, is_archive, unpacked
-from mmclad.datasets.formats.json_files import may_hold_labels
+from mmclad.datasets.formats.discovery import data_files, data_set_root, may_hold_labels
 from mmclad.datasets.formats.label_set import LabelSet, by_split
 from mmclad.datasets.formats.pre_labels import is_pre_labels
 from mmclad.datasets.formats.text_files import files_of_rows
@@ -18,6 +17,7 @@ from mmclad.datasets.formats.yolo import parse_numbers
 from mmclad.datasets.frames import Frame, FrameTable
 from mmclad.datasets.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from mmclad.errors import listing
+from mmclad.files.scratch import is_archive, unpacked
 
 logger = logging.getLogger(__name__)
 
@@ -103,17 +103,17 @@ def unused_files(
 
     ``given`` has the paths of the labels, each with that of its images. ``footage`` is used without labels.
     """
-    used = _by_folder(frame.path for table in tables for frame in table.frames)
+    used = _names_by_folder(frame.path for table in tables for frame in table.frames)
     found = defaultdict(set, {folder: _other_images(folder, names) for folder, names in used.items()})
-    for folder, names in _by_folder(source for table in tables for source in table.sources).items():
+    for folder, names in _names_by_folder(source for table in tables for source in table.sources).items():
         used[folder] |= names
     of_unread = {path for labels in unread for path in (labels.path, *(other.path for other in labels.others))}
     for root in dict.fromkeys(_roots(given)):
         groups = by_split(data_files(root), root)
         of_unread.update(file for labels in unread if labels.split for file in groups.get(labels.split, ()))
-        for folder, names in _by_folder(file for files in groups.values() for file in files).items():
+        for folder, names in _names_by_folder(file for files in groups.values() for file in files).items():
             found[folder] |= names
-    spoken_for = _by_folder(of_unread)
+    spoken_for = _names_by_folder(of_unread)
     without_labels = [path.resolve() for path in footage]
     rest = [
         folder / name for folder, names in found.items() for name in sorted(names - used[folder] - spoken_for[folder])
@@ -141,7 +141,7 @@ def _roots(given: Iterable[tuple[Path, Path | None]]) -> Iterator[Path]:
             yield images
 
 
-def _by_folder(files: Iterable[Path]) -> dict[Path, set[str]]:
+def _names_by_folder(files: Iterable[Path]) -> dict[Path, set[str]]:
     """The names of files in each real folder. Resolving each of a million paths would take long."""
     written = defaultdict(set)
     for file in files:

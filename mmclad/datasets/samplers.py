@@ -55,28 +55,6 @@ class TrainingData:
         return max(labelled, math.ceil(len(self.unlabelled) / (self.unlabelled_per_batch or math.ceil(batch_size / 2))))
 
 
-@dataclass(frozen=True)
-class _BatchMix:
-    """How a global batch is divided between the shuffle of an epoch and the places kept for replay."""
-
-    new: int
-    replayed: int
-    per_batch: int | None
-    batch_size: int
-
-    @property
-    def reserved(self) -> int:
-        return (self.per_batch or 0) if self.replayed and self.new else 0
-
-    @property
-    def epoch_size(self) -> int:
-        return self.new + (0 if self.reserved else self.replayed)
-
-    @property
-    def epoch_length(self) -> int:
-        return math.ceil(self.epoch_size / (self.batch_size - self.reserved))
-
-
 @DATA_SAMPLERS.register_module()
 class ReplayBatchSampler(Sampler[list[SampleKey]]):
     """Makes batches of new and replayed images. A step's batch depends on the seed and the step's number alone.
@@ -160,6 +138,28 @@ class ReplayBatchSampler(Sampler[list[SampleKey]]):
         batch = order.take(range(step_in_epoch * shuffled, (step_in_epoch + 1) * shuffled), mode='wrap').tolist()
         replayed = _laps(mix.replayed, step * mix.reserved, mix.reserved, seed, 'replay')
         return [*batch, *(mix.new + position for position in replayed)]
+
+
+@dataclass(frozen=True)
+class _BatchMix:
+    """How a global batch is divided between the shuffle of an epoch and the places kept for replay."""
+
+    new: int
+    replayed: int
+    per_batch: int | None
+    batch_size: int
+
+    @property
+    def reserved(self) -> int:
+        return (self.per_batch or 0) if self.replayed and self.new else 0
+
+    @property
+    def epoch_size(self) -> int:
+        return self.new + (0 if self.reserved else self.replayed)
+
+    @property
+    def epoch_length(self) -> int:
+        return math.ceil(self.epoch_size / (self.batch_size - self.reserved))
 
 
 def _laps(size: int, start: int, count: int, seed: int, source: str) -> list[int]:

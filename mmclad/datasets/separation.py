@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmclad.config.schema import TaskSpec
-from mmclad.datasets.frames import Frame
-from mmclad.datasets.holdout import box_counts, frames_where, hold_out, hold_out_each_class, shared_tracks
+from mmclad.datasets.frames import Frame, frames_where
+from mmclad.datasets.holdout import box_counts, hold_out, hold_out_each_class, shared_tracks
 from mmclad.datasets.near_duplicates import Fingerprints, View
 from mmclad.datasets.scenario import Scenario
 from mmclad.errors import InputError, listing
@@ -197,7 +197,7 @@ class _Grouping:
             for cut, gap in cuts
             if len(gap) <= max(len(cut), _MOST_LEFT_OUT * len(group)) and 2 * len(gap) <= len(group) - len(cut)
         ]
-        # The given frames cover the classes, so they are worth a wider gap.
+        # The given frames cover the classes, so they may have a wider gap.
         narrowest = min((len(gap) for _, gap in cuts), default=0)
         return next(((cut, gap) for cut, gap in cuts if len(gap) <= 2 * narrowest + 1), (given[:0], given[:0]))
 

@@ -1,29 +1,35 @@
-"""Fits boxes to their images, or refuses them: labels may be made for another size, or state a wrong one."""
+"""Fits boxes to their images, or refuses them.
 
-from collections import defaultdict
-from collections.abc import Sequence
+Labels may be made for another size or state a wrong one, and a box may stick out of its image or stand twice.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise, starmap
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mmclad.datasets.frames import Frame, FrameTable
+from mmclad.datasets.frames import BoxColumns, Frame, FrameTable, Size, relabelled_rows
 from mmclad.datasets.images import Header, read_header, turned
 from mmclad.errors import InputError, listing
 
-Size = tuple[int, int]
 DrawnOn = Literal['stated', 'real']
 
 # No number of a box in fractions is larger, even if the box sticks out of its image.
-_LARGEST_FRACTION = 1.5
+LARGEST_FRACTION = 1.5
 # Sizes and shapes that differ by this share, or by one pixel, count as the same.
-_ROUNDING = 0.01
+_ROUNDING_SHARE = 0.01
+# Exporters round coordinates, so a box may end this many pixels outside its frame and still be right.
+_ROUNDING_PIXELS = 0.05
 # So many boxes do not all keep to one side of their images by chance.
 _TELLING_BOXES = 8
 # Fewer misplaced boxes than this are slips of the hand, whatever their share.
 _FEWEST_MISPLACED = 5
 _BOXES_SAMPLED = 5000
+_FRAMES_AT_ONCE = 512
 
 
 class _Mismatch(NamedTuple):
@@ -38,7 +44,7 @@ class _Mismatch(NamedTuple):
 def fitted(table: FrameTable, path: Path) -> FrameTable:
     """The table with each frame in the size at which its image is displayed, and with doubts about where boxes lie."""
     # The boxes of a frame that is measured already were fractions or percentages by right.
-    doubts = check_pixels(_all_boxes([frame for frame in table.frames if not frame.is_measured]), path)
+    doubts = check_pixels(BoxColumns.of([frame for frame in table.frames if not frame.is_measured]).boxes, path)
     frames = list(table.frames)
     unturned: list[_Mismatch] = []
     resized: list[_Mismatch] = []
@@ -68,11 +74,28 @@ def fitted(table: FrameTable, path: Path) -> FrameTable:
     return replace(table, frames=frames, warnings=warnings, doubts=[*table.doubts, *doubts, *_misplaced(frames)])
 
 
+def repaired(frames: Sequence[Frame], new_labels: np.ndarray, classes: int, repairs: Counter[str]) -> list[Frame]:
+    """Relabel the frames as ``relabel`` does, and keep what each box covers of its frame. Counts what it repairs."""
+    parts = (frames[start : start + _FRAMES_AT_ONCE] for start in range(0, len(frames), _FRAMES_AT_ONCE))
+    return [frame for part in parts for frame in _repaired(part, new_labels, classes, repairs)]
+
+
+def without_copies(frames: Sequence[Frame]) -> tuple[list[Frame], int]:
+    """The frames with each box once, and how many copies are gone."""
+    columns = BoxColumns.of(frames)
+    is_copy = _are_copies(*columns)
+    kept = list(frames)
+    for owner in np.unique(columns.owners[is_copy]).tolist():
+        start, end = columns.owners.searchsorted([owner, owner + 1])
+        kept[owner] = frames[owner].only(~is_copy[start:end])
+    return kept, int(is_copy.sum())
+
+
 def check_pixels(boxes: np.ndarray, path: Path) -> list[str]:
     """Refuse boxes that are all in fractions of their image, and give a doubt if some are."""
     if not (fractions := count_fractions(boxes)):
         return []
-    if np.abs(boxes).max() <= _LARGEST_FRACTION:
+    if np.abs(boxes).max() <= LARGEST_FRACTION:
         raise InputError(
             f"The boxes in {path} are in fractions of the image's size, and this format has them in pixels. "
             "Multiply them by each image's width and height."
@@ -82,14 +105,14 @@ def check_pixels(boxes: np.ndarray, path: Path) -> list[str]:
 
 def count_fractions(boxes: np.ndarray) -> int:
     """How many boxes lie within their image's first pixel, and are not in whole numbers."""
-    tiny = boxes[boxes[:, 2] <= _LARGEST_FRACTION]
-    tiny = tiny[(np.abs(tiny) <= _LARGEST_FRACTION).all(axis=1)]
+    tiny = boxes[boxes[:, 2] <= LARGEST_FRACTION]
+    tiny = tiny[(np.abs(tiny) <= LARGEST_FRACTION).all(axis=1)]
     return int((tiny % 1).any(axis=1).sum())
 
 
 def is_same_size(first: Size, second: Size) -> bool:
     """Whether two sizes differ by rounding alone."""
-    return all(abs(ours - theirs) <= max(1, _ROUNDING * ours) for ours, theirs in zip(first, second, strict=True))
+    return all(abs(ours - theirs) <= max(1, _ROUNDING_SHARE * ours) for ours, theirs in zip(first, second, strict=True))
 
 
 def is_same_shape(first: Size, second: Size) -> bool:
@@ -134,10 +157,9 @@ def _verdicts(resized: Sequence[_Mismatch], path: Path) -> dict[DrawnOn, list[_M
 
 def _drawn_on(items: Sequence[_Mismatch]) -> DrawnOn | None:
     """The size that the boxes were drawn on, if they rule out just one of the two."""
-    counts = [len(item.frame.boxes) for item in items]
-    boxes = _all_boxes([item.frame for item in items])
-    stated = np.repeat([item.stated for item in items], counts, axis=0)
-    real = np.repeat([item.header.size for item in items], counts, axis=0)
+    owners, boxes, _, _ = BoxColumns.of([item.frame for item in items])
+    stated = np.array([item.stated for item in items])[owners]
+    real = np.array([item.header.size for item in items])[owners]
     rows = np.unique(np.hstack([boxes, stated, real]), axis=0)  # a parked car counts once
     boxes, stated, real = np.hsplit(rows, [4, 6])
     if_stated = _reach_beyond(boxes, stated, real)
@@ -179,8 +201,8 @@ def _misplaced(frames: Sequence[Frame]) -> list[str]:
     frames = [frame for frame in frames if frame.size and len(frame.boxes)]
     if not frames:
         return []
-    boxes = _all_boxes(frames)
-    sizes = np.array([frame.size for frame in frames], float).repeat([len(frame.boxes) for frame in frames], axis=0)
+    owners, boxes, _, _ = BoxColumns.of(frames)
+    sizes = np.array([frame.size for frame in frames], float)[owners]
     inside = _share_inside(boxes, sizes)
     # The most of a box that is inside, the share of such boxes that sound labels never reach, and how it is said.
     for most, share, words in ((0, 0.05, 'are empty or lie'), (0.5, 0.1, 'lie mostly'), (0.9, 0.35, 'lie partly')):
@@ -204,10 +226,67 @@ def _misplaced(frames: Sequence[Frame]) -> list[str]:
     ]
 
 
-def _all_boxes(frames: Sequence[Frame]) -> np.ndarray:
-    return np.concatenate([np.empty((0, 4)), *(frame.boxes for frame in frames)])
-
-
 def _named(items: Sequence[_Mismatch]) -> str:
     texts = ('{} is {}x{}, but is labelled as {}x{}'.format(i.frame.path, *i.header.size, *i.stated) for i in items)
     return listing(texts, 3)
+
+
+def _repaired(frames: Sequence[Frame], new_labels: np.ndarray, classes: int, repairs: Counter[str]) -> Iterator[Frame]:
+    columns = BoxColumns.of(frames)
+    rows, labels, crowd = relabelled_rows(new_labels[columns.labels], columns.crowd, classes)
+    owners = columns.owners[rows]
+    sizes = np.array([frame.size or (np.inf, np.inf) for frame in frames], float)
+    boxes, has_area = _clipped(columns.boxes.take(rows, axis=0), sizes.take(owners, axis=0), repairs)
+    is_copy = has_area & _are_copies(owners, boxes, labels, crowd)
+    if copies := np.count_nonzero(is_copy & ~crowd):
+        repairs['copies'] += int(copies)
+
+    kept = np.flatnonzero(has_area & ~is_copy)
+    kept = kept[owners[kept].argsort(kind='stable')]
+    boxes = boxes.take(kept, axis=0)
+    labels = labels[kept]
+    crowd = crowd[kept]
+    has_areas = any(frame.stated_areas is not None for frame in frames)
+    areas = np.concatenate([frame.areas for frame in frames])[rows[kept]] if has_areas else np.empty(0)
+    bounds = owners[kept].searchsorted(np.arange(len(frames) + 1)).tolist()
+    for frame, own in zip(frames, starmap(slice, pairwise(bounds)), strict=True):
+        yield Frame(
+            frame.id,
+            frame.path,
+            frame.size,
+            frame.attributes,
+            boxes[own],
+            labels[own],
+            crowd[own],
+            frame.tracks,
+            frame.is_measured,
+            None if frame.stated_areas is None else areas[own],
+        )
+
+
+def _clipped(boxes: np.ndarray, sizes: np.ndarray, repairs: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The boxes within frames of these sizes, and which of them have any area left."""
+    # Numpy is slow along an axis of four.
+    rows = boxes.T.copy()
+    limits = np.tile(sizes.T, (2, 1))
+    corners = np.vstack([rows[:2], rows[:2] + rows[2:]])
+    inside = np.minimum(np.maximum(corners, 0), limits)
+    sides = inside[2:] - inside[:2]
+    has_area = (sides > 0).all(axis=0)
+    sticks_out = has_area & (np.abs(inside - corners) > _ROUNDING_PIXELS).any(axis=0)
+    repairs.update(clipped=int(sticks_out.sum()), dropped=int((~has_area).sum()))
+    boxes[sticks_out] = np.vstack([inside[:2, sticks_out], sides[:, sticks_out]]).T
+    return boxes, has_area
+
+
+def _are_copies(owners: np.ndarray, boxes: np.ndarray, labels: np.ndarray, crowd: np.ndarray) -> np.ndarray:
+    """Which rows repeat an earlier one of their frame. No detector could find both, so one would count as missed."""
+    # Sorting whole rows is slow. So only those are compared that share this mix of their numbers with another.
+    mixed = owners + boxes @ np.array([0.618, 0.414, 0.732, 0.236])
+    order = mixed.argsort()
+    ties = np.flatnonzero(np.diff(mixed[order]) < 1e-7)
+    rows = np.union1d(order[ties], order[ties + 1])
+    _, firsts = np.unique(np.c_[owners[rows], boxes[rows], labels[rows], crowd[rows]], axis=0, return_index=True)
+    is_copy = np.zeros(len(owners), bool)
+    is_copy[np.delete(rows, firsts)] = True
+    return is_copy

@@ -15,22 +15,22 @@ from mmclad.datasets.formats.finder import path_parts
 from mmclad.datasets.formats.records import Records, image_attributes, read_outline
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.near_duplicates import without_near_duplicates
-from mmclad.datasets.scenario import select
+from mmclad.datasets.scenario import filtered
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path
 
 logger = logging.getLogger(__name__)
 
 
-def unlabelled_frames(task: TaskSpec, root: Path, spool: Path, limit: int | None = None) -> list[Frame]:
-    """A task's footage as frames to train on. Those of videos are written into the folder ``spool``.
+def unlabelled_frames(task: TaskSpec, root: Path, folder: Path, limit: int | None = None) -> list[Frame]:
+    """A task's footage as frames to train on. Those of videos are written into ``folder``.
 
     Each is one ignored region, which it is until a teacher labels it. Crops that need a box then accept it too.
     """
     if (spec := task.unlabelled) is None:
         return []
     most = min(spec.max_frames, limit or spec.max_frames)
-    frames = spool_footage(_paths(spec, root, task.where), spool, every=spec.every, most=most)
+    frames = spool_footage(_paths(spec, root, task.where), folder, every=spec.every, most=most)
     label = np.zeros(1, np.int64)
     ignored = np.ones(1, bool)
     return [frame.plus(np.array([[0.0, 0, *(frame.size or ())]]), label, ignored) for frame in frames]
@@ -86,4 +86,4 @@ def _tagged(files: Sequence[Path], tags: Path, where: Filter) -> list[Path]:
         frames += (replace(Frame.unlabelled(index, file), attributes=attributes) for file in found)
     if not frames:
         raise InputError(f'{tags} names none of the {len(files)} files of the footage.')
-    return [frame.path for frame in select(frames, where, str(tags))]
+    return [frame.path for frame in filtered(frames, where, str(tags))]

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from mmclad.errors import InputError
+from mmclad.files import read_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -34,13 +35,25 @@ _JPEG_QUALITY = 95
 _PACKETS_SAMPLED = 100
 
 
-@dataclass(frozen=True)
-class VideoFrame:
-    """One decoded frame."""
+@dataclass(frozen=True, slots=True)
+class Still:
+    """An image file, or one frame of a video."""
 
-    number: int  # from 0, among all frames that the video gives
-    seconds: float
-    pixels: np.ndarray  # BGR
+    name: str  # a file name that no other still of the footage has
+    source: Path
+    number: int | None = None  # from 0, among all frames that its video gives
+    seconds: float | None = None
+    pixels: np.ndarray | None = field(default=None, compare=False)  # BGR; an image file is not decoded
+
+    def content(self) -> bytes:
+        """The bytes of the image file, or the frame as a JPEG. They never vary, since runs know an image by them."""
+        if self.pixels is None:
+            return read_bytes(self.source)
+        return cv2.imencode('.jpg', self.pixels, (cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY))[1].tobytes()
+
+    def without_pixels(self) -> 'Still':
+        """What is small enough to keep of each still. ``Footage.again`` brings the pixels back."""
+        return replace(self, pixels=None)
 
 
 @dataclass
@@ -60,16 +73,12 @@ class Progress:
         self.before_loss = min(self.before_loss, self.frames)
 
 
-def as_jpeg(pixels: np.ndarray) -> bytes:
-    """A frame as an image file. The same frame always gives the same bytes, by which runs know an image."""
-    return cv2.imencode('.jpg', pixels, (cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY))[1].tobytes()
-
-
 class Video:
     """The main track of a video file. One that gives no frame is refused at once."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.stem = path.stem  # its frames' names start with this
         with self._open() as container:
             self._track, self.other_tracks = _main_track(container)
         with self._open() as container:
@@ -89,7 +98,7 @@ class Video:
         """About how many frames ``frames`` gives. The header may be wrong."""
         return max(math.ceil(self._stated_frames / max((every or 0) * self._rate, 1)), 1)
 
-    def frames(self, every: float | None = None) -> Iterator[VideoFrame]:
+    def frames(self, every: float | None = None) -> Iterator[Still]:
         """All sound frames, or the first in each stretch of ``every`` seconds. The others are counted at the end."""
         progress = Progress()
         last_stretch = -1
@@ -97,7 +106,7 @@ class Video:
         for number, seconds, picture in self._decoded(progress):
             stretch = int((seconds + _ROUNDING_SECONDS) / every) if every else number
             if stretch > last_stretch:
-                yield VideoFrame(number, seconds, self._pixels(picture))
+                yield self._still(number, seconds, picture)
             last_stretch = stretch
         if progress.is_cut_short:
             logger.warning('%s is cut short after %.1f seconds. The frames up to there are used.', self.path, seconds)
@@ -108,12 +117,12 @@ class Video:
                 progress.lost + progress.smeared,
             )
 
-    def frames_at(self, numbers: Collection[int], progress: Progress | None = None) -> Iterator[VideoFrame]:
+    def frames_at(self, numbers: Collection[int], progress: Progress | None = None) -> Iterator[Still]:
         """Some of the frames. Seeking would miss them where the frame rate varies. ``progress`` covers all frames."""
         last = max(numbers)
         for number, seconds, picture in self._decoded(progress or Progress()):
             if number in numbers:
-                yield VideoFrame(number, seconds, self._pixels(picture))
+                yield self._still(number, seconds, picture)
             if number >= last and not progress:
                 return
 
@@ -166,14 +175,14 @@ class Video:
                     broken += 1
                     continue
                 # Matroska's demuxer skips damage without a word. Time alone also jumps where the frame rate varies.
-                jump = (
-                    round(max(start - latest, 0) * self._rate) if is_matroska and skipped_bytes > _HEADER_BYTES else 0
-                )
+                has_skipped = is_matroska and skipped_bytes > _HEADER_BYTES
+                jump = round(max(start - latest, 0) * self._rate) if has_skipped else 0
                 if missing := broken + max(jump - 1, 0):
                     progress.lose(missing)
                     progress.after_gaps.update(() if packet.is_keyframe else [packet.pts])
                 latest = start if math.isinf(latest) else max(latest, start)
-                skipped_bytes = broken = 0
+                skipped_bytes = 0
+                broken = 0
                 yield packet
         ends_early = end < _stated_end(container, stream) - max(0.25, 3 / self._rate)
         # A file without an index states no length, but its packets fill it.
@@ -184,10 +193,11 @@ class Video:
             progress.before_loss = 0  # an AVI closes its gaps, so the frames may be missing from anywhere
         yield None
 
-    def _pixels(self, picture: av.VideoFrame) -> np.ndarray:
+    def _still(self, number: int, seconds: float, picture: av.VideoFrame) -> Still:
         width = max(round(picture.width * self._pixel_shape), 1)
         pixels = picture.to_ndarray(width=width, height=picture.height, format='bgr24', interpolation='BICUBIC')
-        return np.ascontiguousarray(np.rot90(pixels, round(picture.rotation / 90)))
+        upright = np.ascontiguousarray(np.rot90(pixels, round(picture.rotation / 90)))
+        return Still(f'{self.stem}_{number:06}.jpg', self.path, number, round(seconds, 3), upright)
 
     def _open(self) -> InputContainer:
         try:

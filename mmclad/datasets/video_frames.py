@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmclad.datasets.formats.finder import files_under, path_parts
-from mmclad.datasets.frames import Frame, FrameTable
+from mmclad.datasets.frames import Frame, FrameTable, Size
 from mmclad.datasets.images import VIDEO_SUFFIXES
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path, sha256
@@ -34,9 +34,9 @@ class _Clip(NamedTuple):
 class _Decoded(NamedTuple):
     """The frames of a video that were written as images."""
 
-    images: dict[int, tuple[Path, float]]  # the file and the time of each frame, by its number
-    size: tuple[int, int]
-    stored_size: tuple[int, int]
+    images: dict[int | None, tuple[Path, float | None]]  # the file and the time of each still, by its number
+    size: Size
+    stored_size: Size
     length: int  # how many frames the video has
     sure_frames: float  # how many of them surely have the numbers that they had before any damage
     other_tracks: int
@@ -163,7 +163,7 @@ def _numbers_in(video: Path, frames: Sequence[Frame], labels: Path) -> tuple[lis
 
 @lru_cache(maxsize=1024)  # a command reads its labels more than once, and has a folder of its own
 def _decoded(path: Path, numbers: frozenset[int], folder: Path) -> _Decoded:
-    from mmclad.datasets.video import Progress, Video, as_jpeg  # only now, since most labels are of images
+    from mmclad.datasets.video import Progress, Video  # only now, since most labels are of images
 
     video = Video(path)
     progress = Progress()
@@ -171,13 +171,14 @@ def _decoded(path: Path, numbers: frozenset[int], folder: Path) -> _Decoded:
     place = folder / f'{path.stem}-{sha256(path)[:12]}'
     images = {}
     size = video.stored_size
-    for frame in video.frames_at(numbers, progress):
-        image = place / f'{path.stem}_{frame.number:06}.jpg'
-        images[frame.number] = image, round(frame.seconds, 3)
-        size = frame.pixels.shape[1], frame.pixels.shape[0]
+    for still in video.frames_at(numbers, progress):
+        assert still.pixels is not None
+        image = place / still.name
+        images[still.number] = image, still.seconds
+        size = still.pixels.shape[1], still.pixels.shape[0]
         try:
             place.mkdir(exist_ok=True)
-            image.write_bytes(as_jpeg(frame.pixels))
+            image.write_bytes(still.content())
         except OSError as error:
             raise InputError(
                 f'Cannot write the frames of {path} to {folder.parent}: {error.strerror}. Set TMPDIR to a folder '

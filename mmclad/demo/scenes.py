@@ -156,6 +156,24 @@ def write_stream_scenes(root: Path, per_segment: int = 160, test: int = 60, seed
         _write_split(root, split, shots, random)
 
 
+def write_drive(video: Path, scenes: Path, frames: int) -> None:
+    """Write night scenes into the folder ``scenes``, and the same pictures as a video."""
+    write_scenes(scenes, train=(0, 0, frames, 0), test=0, seed=1)
+    writer = cv2.VideoWriter(str(video), cv2.VideoWriter.fourcc(*'MJPG'), 1, (WIDTH, HEIGHT))
+    for image in sorted((scenes / NIGHT_IMAGES).iterdir()):
+        writer.write(cv2.cvtColor(np.asarray(open_rgb(image)), cv2.COLOR_RGB2BGR))
+    writer.release()
+
+
+def label_picks(picks: Sequence[dict[str, Any]], scenes: Path, labels: Path) -> None:
+    """Write a COCO file with the generator's own boxes for these image records of the drive."""
+    content = read_json(scenes / NIGHT_LABELS)
+    names = {pick['frame'] + 1: pick['file_name'] for pick in picks}
+    images = [dict(image, file_name=names[image['id']]) for image in content['images'] if image['id'] in names]
+    boxes = [box for box in content['annotations'] if box['image_id'] in names]
+    write_json(labels, dict(content, images=images, annotations=boxes))
+
+
 def _write_split(root: Path, split: str, shots: Sequence[_Shot], random: np.random.Generator) -> None:
     folder = root / 'SSLAD-2D' / 'labeled'
     (folder / split).mkdir(parents=True, exist_ok=True)
@@ -230,21 +248,3 @@ def _place_objects(labels: np.ndarray, random: np.random.Generator) -> list[tupl
 def _shade(colour: Colour, factor: float | Sequence[float]) -> Colour:
     red, green, blue = np.multiply(colour, factor).clip(0, 255).astype(int).tolist()
     return red, green, blue
-
-
-def write_drive(video: Path, scenes: Path, frames: int) -> None:
-    """Write night scenes into the folder ``scenes``, and the same pictures as a video."""
-    write_scenes(scenes, train=(0, 0, frames, 0), test=0, seed=1)
-    writer = cv2.VideoWriter(str(video), cv2.VideoWriter.fourcc(*'MJPG'), 1, (WIDTH, HEIGHT))
-    for image in sorted((scenes / NIGHT_IMAGES).iterdir()):
-        writer.write(cv2.cvtColor(np.asarray(open_rgb(image)), cv2.COLOR_RGB2BGR))
-    writer.release()
-
-
-def label_picks(picks: Sequence[dict[str, Any]], scenes: Path, labels: Path) -> None:
-    """Write a COCO file with the generator's own boxes for these image records of the drive."""
-    content = read_json(scenes / NIGHT_LABELS)
-    names = {pick['frame'] + 1: pick['file_name'] for pick in picks}
-    images = [dict(image, file_name=names[image['id']]) for image in content['images'] if image['id'] in names]
-    boxes = [box for box in content['annotations'] if box['image_id'] in names]
-    write_json(labels, dict(content, images=images, annotations=boxes))

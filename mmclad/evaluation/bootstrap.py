@@ -44,7 +44,7 @@ class Difference:
         Resampling so few seeds would give far too narrow an interval. So each draw of the images is moved by a draw of
         the mean gap's error from Student's t.
         """
-        (seeds, count) = other.shape
+        seeds, count = other.shape
         drawn = other.mean(axis=0)
         if seeds > 1:
             error = np.std(other[:, 0] - baseline[:, 0], ddof=1) / np.sqrt(seeds)

@@ -73,14 +73,6 @@ class Detections:
         ]
 
 
-def id_positions(truth: FrameTable) -> tuple[dict[str, int], dict[str, int]]:
-    """The place of each image's id in the table, and that of each category's."""
-    return (
-        {id_key(frame.id): index for index, frame in enumerate(truth.frames)},
-        {id_key(id_): label for label, id_ in enumerate(truth.category_ids)},
-    )
-
-
 @dataclass(frozen=True)
 class Predicted:
     """Labelled frames, and what one model found on them."""
@@ -91,6 +83,14 @@ class Predicted:
     def of_labels(self, labels: Sequence[int]) -> 'Predicted':
         """Without the detections of other classes, which cannot be judged where nobody labelled those."""
         return Predicted(self.frames, self.found.only(np.isin(self.found.labels, labels)))
+
+
+def id_positions(truth: FrameTable) -> tuple[dict[str, int], dict[str, int]]:
+    """The place of each image's id in the table, and that of each category's."""
+    return (
+        {id_key(frame.id): index for index, frame in enumerate(truth.frames)},
+        {id_key(id_): label for label, id_ in enumerate(truth.category_ids)},
+    )
 
 
 def pool(parts: Sequence[Predicted]) -> Predicted:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmclad.config.schema import Interpolation
+from mmclad.config.names import Interpolation
 from mmclad.datasets.frames import Frame
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.matching import Assignment, Matcher, best_scores, overlaps
@@ -58,42 +58,6 @@ def lost_precision(matcher: Matcher, classes: int, interpolation: Interpolation)
     return {kind: max(float(np.nanmean(scores - base)), 0.0) for kind, scores in fixed.items()}
 
 
-def _errors(matcher: Matcher, assignment: Assignment) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Which detections are errors of each kind, and for each detection the object that it was meant for."""
-    found = matcher.found
-    objects = np.flatnonzero(assignment.is_counted)
-    wrong = np.flatnonzero(assignment.miss[0])
-    true_boxes = matcher.true_boxes[objects]
-    true_images = matcher.true_images[objects]
-    detection, target, iou = overlaps(
-        found.boxes[wrong], found.images[wrong], true_boxes, true_images, np.zeros(len(objects), bool), BACKGROUND_IOU
-    )
-    detection = wrong[detection]
-    target = objects[target]
-    is_same_class = found.labels[detection] == matcher.true_labels[target]
-
-    def nearest(among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        best = np.zeros(len(found.scores))
-        chosen = np.full(len(found.scores), len(matcher.true_labels))
-        np.maximum.at(best, detection[among], iou[among])
-        is_best = among & (iou == best[detection])
-        np.minimum.at(chosen, detection[is_best], target[is_best])
-        return best, chosen
-
-    (same_iou, same_target) = nearest(is_same_class)
-    (other_iou, other_target) = nearest(~is_same_class)
-    tests = {  # the first that fits counts
-        LOOSE_BOX: (same_iou >= BACKGROUND_IOU) & (same_iou <= FOREGROUND_IOU),
-        WRONG_CLASS: other_iou >= FOREGROUND_IOU,
-        DUPLICATE: same_iou >= FOREGROUND_IOU,
-        BOTH: other_iou > BACKGROUND_IOU,
-        BACKGROUND: np.ones(len(found.scores), bool),
-    }
-    first_fit = np.argmax(list(tests.values()), axis=0)
-    errors = {kind: assignment.miss[0] & (first_fit == number) for number, kind in enumerate(tests)}
-    return errors, np.where(errors[LOOSE_BOX], same_target, other_target)
-
-
 class LostObject(NamedTuple):
     """A box of a frame, with its best earlier score and its score now."""
 
@@ -117,3 +81,37 @@ def lost_objects(frames: Sequence[Frame], rows: Sequence[Detections]) -> list[Lo
         LostObject(int(scores[:-1, at].argmax()), *places[at], float(then[at]), float(now[at]))
         for at in map(int, lost[np.argsort(now[lost] - then[lost], kind='stable')])
     ]
+
+
+def _errors(matcher: Matcher, assignment: Assignment) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Which detections are errors of each kind, and for each detection the object that it was meant for."""
+    found = matcher.found
+    objects = np.flatnonzero(assignment.is_counted)
+    wrong = np.flatnonzero(assignment.miss[0])
+    true_boxes = matcher.true_boxes[objects]
+    true_images = matcher.true_images[objects]
+    detection, target, iou = overlaps(found.boxes[wrong], found.images[wrong], true_boxes, true_images, BACKGROUND_IOU)
+    detection = wrong[detection]
+    target = objects[target]
+    is_same_class = found.labels[detection] == matcher.true_labels[target]
+
+    def nearest(among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        best = np.zeros(len(found.scores))
+        chosen = np.full(len(found.scores), len(matcher.true_labels))
+        np.maximum.at(best, detection[among], iou[among])
+        is_best = among & (iou == best[detection])
+        np.minimum.at(chosen, detection[is_best], target[is_best])
+        return best, chosen
+
+    same_iou, same_target = nearest(is_same_class)
+    other_iou, other_target = nearest(~is_same_class)
+    tests = {  # the first that fits counts
+        LOOSE_BOX: (same_iou >= BACKGROUND_IOU) & (same_iou <= FOREGROUND_IOU),
+        WRONG_CLASS: other_iou >= FOREGROUND_IOU,
+        DUPLICATE: same_iou >= FOREGROUND_IOU,
+        BOTH: other_iou > BACKGROUND_IOU,
+        BACKGROUND: np.ones(len(found.scores), bool),
+    }
+    first_fit = np.argmax(list(tests.values()), axis=0)
+    errors = {kind: assignment.miss[0] & (first_fit == number) for number, kind in enumerate(tests)}
+    return errors, np.where(errors[LOOSE_BOX], same_target, other_target)

@@ -1,4 +1,7 @@
-"""Matches detections to ground truth by COCO's rules, for all images at once."""
+"""Matches detections to ground truth by COCO's rules, for all images at once.
+
+The matches are kept per detection, which the per-class IoU rule and the bootstrap both need.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmclad.datasets.frames import Frame
+from mmclad.datasets.frames import BoxColumns, Frame
 from mmclad.evaluation.detections import Detections
 
 _PAIRS_AT_ONCE = 2**15  # few enough to stay in the processor's cache
@@ -14,59 +17,6 @@ MAX_DETECTIONS = 100  # per image and class, as in pycocotools
 
 # The least and the greatest area of an object, in pixels. Both belong to the range.
 AreaRange = tuple[float, float]
-
-
-def overlaps(
-    boxes: np.ndarray,
-    groups: np.ndarray,
-    true_boxes: np.ndarray,
-    true_groups: np.ndarray,
-    crowd: np.ndarray,
-    least: float,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The detection, object and IoU of every pair in one group that overlaps by at least ``least``, by detection."""
-    by_group = np.argsort(true_groups, kind='stable')
-    group_sizes = np.bincount(true_groups, minlength=groups.max(initial=0) + 1)
-    first = (group_sizes.cumsum() - group_sizes)[groups]
-    counts = group_sizes[groups]
-    cuts = np.searchsorted(counts.cumsum(), np.arange(_PAIRS_AT_ONCE, counts.sum(), _PAIRS_AT_ONCE))
-    lefts = boxes[:, 0].copy()
-    true_lefts = true_boxes[by_group, 0]
-    rights = lefts + boxes[:, 2]
-    true_rights = true_lefts + true_boxes[by_group, 2]
-    found = []
-    for chunk in np.split(np.arange(len(groups)), cuts):
-        sizes = counts[chunk]
-        detection = np.repeat(chunk, sizes)
-        target = np.arange(sizes.sum()) + np.repeat(first[chunk] - sizes.cumsum() + sizes, sizes)
-        if least > 0:  # most pairs lie side by side, which is quicker to see than their IoU
-            near = np.flatnonzero(
-                (lefts[chunk].repeat(sizes) < true_rights[target]) & (rights[chunk].repeat(sizes) > true_lefts[target])
-            )
-            detection = detection[near]
-            target = target[near]
-        target = by_group[target]
-        iou = _iou(boxes.take(detection, axis=0).T, true_boxes.take(target, axis=0).T, crowd[target])
-        close = np.flatnonzero(iou >= least)
-        found.append((detection[close], target[close], iou[close]))
-    detection, target, iou = map(np.concatenate, zip(*found, strict=True))
-    return detection, target, iou
-
-
-def _iou(boxes: np.ndarray, true_boxes: np.ndarray, crowd: np.ndarray) -> np.ndarray:
-    """The boxes are given as four rows, since numpy is slow along an axis of two."""
-    (x, y, width, height) = boxes
-    (true_x, true_y, true_width, true_height) = true_boxes
-    across = np.minimum(x + width, true_x + true_width) - np.maximum(x, true_x)
-    down = np.minimum(y + height, true_y + true_height) - np.maximum(y, true_y)
-    shared = across.clip(0) * down.clip(0)
-    area = width * height
-    union = np.where(crowd, area, area + true_width * true_height - shared)
-    return np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)
-
-
-# MERGED: Matches detections to ground truth by COCO's rules, for all images at once.
-# MERGED: The matches are kept per detection, which the per-class IoU rule and the bootstrap both need.
 
 
 @dataclass(frozen=True)
@@ -102,10 +52,7 @@ class Matcher:
     def __init__(self, frames: Sequence[Frame], detections: Detections, classes: int, least_iou: float) -> None:
         self._frames = frames
         self._classes = classes
-        self.true_images = np.repeat(np.arange(len(frames)), [len(frame.boxes) for frame in frames])
-        self.true_labels, self.true_boxes, self._crowd = (
-            np.concatenate([getattr(frame, key) for frame in frames]) for key in ('labels', 'boxes', 'crowd')
-        )
+        self.true_images, self.true_boxes, self.true_labels, self._crowd = BoxColumns.of(frames)
         # Equal scores rank by image id, as in pycocotools.
         id_ranks = np.argsort(
             sorted(range(len(frames)), key=lambda index: (isinstance(frames[index].id, str), frames[index].id))
@@ -127,7 +74,7 @@ class Matcher:
         self._ranks = ranks
         true_groups = self.true_images * classes + self.true_labels
         boxes = detections.boxes.take(order[by_group], axis=0)  # group by group, which suits the processor's cache
-        detection, target, iou = overlaps(boxes, groups[by_group], self.true_boxes, true_groups, self._crowd, least_iou)
+        detection, target, iou = overlaps(boxes, groups[by_group], self.true_boxes, true_groups, least_iou, self._crowd)
         self._pairs = by_group[detection], target, iou
 
     def match(self, thresholds: np.ndarray, areas: AreaRange | None = None) -> list[ClassMatches]:
@@ -140,7 +87,7 @@ class Matcher:
 
         Crowds are ignored, and with ``areas`` so are other objects, and detections of another size that take none.
         """
-        (detection, target, iou) = self._pairs
+        detection, target, iou = self._pairs
         ranks = self._ranks
         crowd = self._crowd
         is_ignored = crowd
@@ -200,15 +147,62 @@ def match(frames: Sequence[Frame], detections: Detections, thresholds: np.ndarra
 
 def best_scores(frames: Sequence[Frame], detections: Detections, least_iou: float = 0.5) -> np.ndarray:
     """For each of the frames' boxes in turn, the highest score of a detection of its class on it, or 0."""
-    images = np.repeat(np.arange(len(frames)), [len(frame.boxes) for frame in frames])
-    labels, boxes = (np.concatenate([getattr(frame, key) for frame in frames]) for key in ('labels', 'boxes'))
+    images, boxes, labels, _ = BoxColumns.of(frames)
     groups = detections.labels * len(frames) + detections.images
     scores = np.zeros(len(boxes))
-    found, target, _ = overlaps(
-        detections.boxes, groups, boxes, labels * len(frames) + images, np.zeros(len(boxes), bool), least_iou
-    )
+    found, target, _ = overlaps(detections.boxes, groups, boxes, labels * len(frames) + images, least_iou)
     np.maximum.at(scores, target, detections.scores[found])
     return scores
+
+
+def overlaps(
+    boxes: np.ndarray,
+    groups: np.ndarray,
+    true_boxes: np.ndarray,
+    true_groups: np.ndarray,
+    least: float,
+    crowd: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The detection, object and IoU of every pair in one group that overlaps by at least ``least``, by detection."""
+    crowd = np.zeros(len(true_boxes), bool) if crowd is None else crowd
+    by_group = np.argsort(true_groups, kind='stable')
+    group_sizes = np.bincount(true_groups, minlength=groups.max(initial=0) + 1)
+    first = (group_sizes.cumsum() - group_sizes)[groups]
+    counts = group_sizes[groups]
+    cuts = np.searchsorted(counts.cumsum(), np.arange(_PAIRS_AT_ONCE, counts.sum(), _PAIRS_AT_ONCE))
+    lefts = boxes[:, 0].copy()
+    true_lefts = true_boxes[by_group, 0]
+    rights = lefts + boxes[:, 2]
+    true_rights = true_lefts + true_boxes[by_group, 2]
+    found = []
+    for chunk in np.split(np.arange(len(groups)), cuts):
+        sizes = counts[chunk]
+        detection = np.repeat(chunk, sizes)
+        target = np.arange(sizes.sum()) + np.repeat(first[chunk] - sizes.cumsum() + sizes, sizes)
+        if least > 0:  # most pairs lie side by side, which is quicker to see than their IoU
+            near = np.flatnonzero(
+                (lefts[chunk].repeat(sizes) < true_rights[target]) & (rights[chunk].repeat(sizes) > true_lefts[target])
+            )
+            detection = detection[near]
+            target = target[near]
+        target = by_group[target]
+        iou = _iou(boxes.take(detection, axis=0).T, true_boxes.take(target, axis=0).T, crowd[target])
+        close = np.flatnonzero(iou >= least)
+        found.append((detection[close], target[close], iou[close]))
+    detection, target, iou = map(np.concatenate, zip(*found, strict=True))
+    return detection, target, iou
+
+
+def _iou(boxes: np.ndarray, true_boxes: np.ndarray, crowd: np.ndarray) -> np.ndarray:
+    """The boxes are given as four rows, since numpy is slow along an axis of two."""
+    x, y, width, height = boxes
+    true_x, true_y, true_width, true_height = true_boxes
+    across = np.minimum(x + width, true_x + true_width) - np.maximum(x, true_x)
+    down = np.minimum(y + height, true_y + true_height) - np.maximum(y, true_y)
+    shared = across.clip(0) * down.clip(0)
+    area = width * height
+    union = np.where(crowd, area, area + true_width * true_height - shared)
+    return np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0)
 
 
 def _stable_order(keys: np.ndarray) -> np.ndarray:

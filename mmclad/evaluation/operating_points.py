@@ -1,4 +1,4 @@
-"""What a score is worth: precision and recall at a threshold, the rules that choose one, and calibration."""
+"""Precision and recall at a threshold on the score, as fractions. Also the rules that choose one, and calibration."""
 
 import re
 from collections.abc import Sequence
@@ -14,9 +14,6 @@ BEST_F1 = 'f1'
 DEFAULT_MIN_SCORE = 0.3
 _RULE = re.compile(r'(precision|recall)\s*=\s*(\d*\.?\d+)')
 _BINS = 10
-
-
-# MERGED: Precision and recall at a threshold on the score, and the rules that choose one. Both are fractions here.
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,8 @@ from mmclad.datasets.formats.coco import annotation_boxes, read_coco
 from mmclad.datasets.formats.finder import path_parts
 from mmclad.datasets.formats.pre_labels import check_labels
 from mmclad.datasets.formats.records import Records, decode_json, id_key, image_size
-from mmclad.datasets.frames import Frame, FrameTable
-from mmclad.datasets.repairs import without_copies
-from mmclad.datasets.sizes import Size, check_pixels, count_fractions, is_same_shape, is_same_size
+from mmclad.datasets.frames import BoxColumns, Frame, FrameTable, Size
+from mmclad.datasets.sizes import check_pixels, count_fractions, is_same_shape, is_same_size, without_copies
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import Detections, id_positions
 from mmclad.evaluation.matching import overlaps
@@ -66,7 +65,7 @@ def _read_truth(path: Path, reviewed: bool) -> FrameTable:
     table = read_coco(path)
     if not table.is_labelled:
         raise InputError(f'{path} has no boxes, so there is nothing to score against.')
-    doubts = check_pixels(np.concatenate([frame.boxes for frame in table.frames]), path)
+    doubts = check_pixels(BoxColumns.of(table.frames).boxes, path)
     for warning in check_labels(replace(table, doubts=doubts), path, reviewed):
         logger.warning('%s', warning)
     frames, copies = without_copies(table.frames)
@@ -80,7 +79,7 @@ def _one_class_a_name(table: FrameTable, detections: Detections, path: Path) -> 
     names = list(map(normalize_name, table.classes))
     if len(distinct := list(dict.fromkeys(names))) == len(names):
         return table, detections
-    used = Counter(names[label] for label in np.unique(np.concatenate([frame.labels for frame in table.frames])))
+    used = Counter(names[label] for label in np.unique(BoxColumns.of(table.frames).labels))
     if repeated := [name for name, count in used.items() if count > 1]:
         raise InputError(f'{path} has several categories called {listing(repeated)}. Merge or rename them.')
     labels = np.array(list(map(distinct.index, names)))
@@ -229,10 +228,9 @@ def _scaled(detections: Detections, sizes: Mapping[int, Size], frames: Sequence[
 def _best_overlaps(detections: Detections, frames: Sequence[Frame], places: Sequence[int]) -> np.ndarray:
     """For each object in the frames at ``places``, its largest IoU of at least a half with any detection, or 0."""
     found = detections.only(np.isin(detections.images, places))
-    boxes = np.concatenate([frames[at].boxes for at in places])
-    owners = np.repeat(places, [len(frames[at].boxes) for at in places])
+    owners, boxes, _, _ = BoxColumns.of([frames[at] for at in places])
     best = np.zeros(len(boxes))
-    _, objects, iou = overlaps(found.boxes, found.images, boxes, owners, np.zeros(len(boxes), bool), 0.5)
+    _, objects, iou = overlaps(found.boxes, found.images, boxes, np.take(places, owners), 0.5)
     np.maximum.at(best, objects, iou)
     return best
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mmclad.config.schema import EvaluationSpec, normalize_name
+from mmclad.config.names import normalize_name
+from mmclad.config.schema import EvaluationSpec
 from mmclad.datasets.frames import NOT_STORED, Frame, lost_attributes, scene_attributes
 from mmclad.datasets.holdout import ENOUGH
 from mmclad.errors import InputError, listing

@@ -1,4 +1,7 @@
-"""The figures that sum up a matrix of scores, the scores taken during training, and a stream."""
+"""The figures that sum up a matrix of scores, the scores taken during training, and a stream.
+
+docs/scores.md defines them. Those of the scores during training follow De Lange et al. (arXiv 2205.13452).
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +11,6 @@ import numpy as np
 
 FIGURES: tuple[str, ...] = ('average', 'anytime', 'forgetting', 'worst_drop', 'bwt', 'fwt')
 STABILITY_FIGURES = ('lowest', 'area')
-
-
-# MERGED: The figures that sum up a matrix of scores. docs/scores.md defines them.
 
 
 def to_json(value: float | np.ndarray) -> float | None:
@@ -57,7 +57,10 @@ def summary_of(matrix: list[list[float | None]], known: int = 1) -> dict[str, fl
     return {name: to_json(value) for name, value in summarise(np.array(matrix, dtype=float), known).items()}
 
 
-# MERGED: Sums up the scores that were taken during training, after De Lange et al. (arXiv 2205.13452).
+def summarise_stream(matrix: np.ndarray) -> dict[str, np.ndarray]:
+    """The figures of a matrix of test points by classes, in which every class counts from the first row."""
+    figures = summarise(matrix, known=matrix.shape[-1])
+    return dict(amca=figures['anytime'], **{name: figures[name] for name in FIGURES})
 
 
 @dataclass(frozen=True)
@@ -142,9 +145,3 @@ def accuracy_scores(truth: CropLabels, predicted: Sequence[int], classes: Sequen
         per_domain={name: scores(domains == name) for name in dict.fromkeys(truth.domains)},
         confusion=confusion.tolist(),
     )
-
-
-def summarise_stream(matrix: np.ndarray) -> dict[str, np.ndarray]:
-    """The figures of a matrix of test points by classes, in which every class counts from the first row."""
-    figures = summarise(matrix, known=matrix.shape[-1])
-    return dict(amca=figures['anytime'], **{name: figures[name] for name in FIGURES})

@@ -17,26 +17,6 @@ MAX_TEXT_BYTES = 256 * 2**20
 PARTIAL_SUFFIX = '.partial'
 
 
-class _StrictFile(io.FileIO):
-    """Notes a failed write, which torch would report as a mistake of its own."""
-
-    failure: OSError | None = None
-
-    def write(self, content: Any) -> int:
-        try:
-            return super().write(content)
-        except OSError as error:
-            self.failure = error
-            raise
-
-    def fileno(self) -> int:
-        """Pillow and NumPy would write to the descriptor directly, and miss or misreport a write that falls short."""
-        raise io.UnsupportedOperation('fileno')
-
-    def sync(self) -> None:
-        os.fsync(super().fileno())
-
-
 @contextmanager
 def atomic_writer(path: Path) -> Iterator[IO[bytes]]:
     """Write to a side file that replaces ``path`` once it is whole and on disk."""
@@ -134,10 +114,6 @@ def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = 
         raise InputError(f'{path} is not valid JSON, and may be cut off: {error}. Copy or export it again.') from error
 
 
-def _not_utf8(path: Path, error: UnicodeDecodeError) -> InputError:
-    return InputError(f'{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.')
-
-
 def sha256(path: Path) -> str:
     """The hash of a file's bytes, in hexadecimal."""
     try:
@@ -158,6 +134,13 @@ def portable_text(text: str) -> str:
     return os.path.expanduser(text) if text.startswith('~') else text  # noqa: PTH111
 
 
+def cache_folder(name: str, chosen: str | None = None) -> Path:
+    """The folder that the user has ``chosen`` for a cache, or else mmclad's own of this name."""
+    if chosen:
+        return portable_path(chosen)
+    return Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache', 'mmclad', name).expanduser().absolute()
+
+
 def check_format(content: Any, newest: int, path: Path) -> None:
     """Refuse stored content that has no format number, or one newer than ``newest``."""
     version = content.get('format') if isinstance(content, dict) else None
@@ -165,3 +148,27 @@ def check_format(content: Any, newest: int, path: Path) -> None:
         raise InputError(f'{path} was not written by mmclad: it has no format number.')
     if version > newest:
         raise InputError(f'{path} has format {version}, and this mmclad reads up to {newest}. Upgrade mmclad.')
+
+
+class _StrictFile(io.FileIO):
+    """Notes a failed write, which torch would report as a mistake of its own."""
+
+    failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError as error:
+            self.failure = error
+            raise
+
+    def fileno(self) -> int:
+        """Pillow and NumPy would write to the descriptor directly, and miss or misreport a write that falls short."""
+        raise io.UnsupportedOperation('fileno')
+
+    def sync(self) -> None:
+        os.fsync(super().fileno())
+
+
+def _not_utf8(path: Path, error: UnicodeDecodeError) -> InputError:
+    return InputError(f'{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.')

@@ -2,27 +2,25 @@
 
 A folder is in use while some process holds the lock file beside it. It goes when its last user lets go. If that one is
 killed, a small watcher process removes it at once, and if the watcher is killed too, the next command does.
-
-The watcher runs this file as a script, so it imports only the standard library.
 """
 
 import errno
-import fcntl
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-import time
 import uuid
 import weakref
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-_PREFIX = '.mmclad-scratch-'
-_LOCK = '.lock'
+from mmclad.errors import InputError
+from mmclad.files import cache_folder, locks, sha256
+
 _NEARLY_FULL = 2**20
 
 _open: 'weakref.WeakSet[Scratch]' = weakref.WeakSet()
@@ -37,7 +35,7 @@ class Scratch:
     """
 
     def __init__(self, within: Path | None = None) -> None:
-        self._hold((within or Path(tempfile.gettempdir())) / f'{_PREFIX}{uuid.uuid4().hex}')
+        self._hold((within or Path(tempfile.gettempdir())) / f'{locks.PREFIX}{uuid.uuid4().hex}')
         self.path.mkdir(mode=0o700)
 
     def __enter__(self) -> Path:
@@ -58,17 +56,17 @@ class Scratch:
 
     def _hold(self, folder: Path) -> None:
         self.path = folder.absolute()
-        lock = _lock_of(self.path)
-        link = Path(tempfile.gettempdir(), f'{_PREFIX}{uuid.uuid4().hex}.link')
+        lock = locks.lock_of(self.path)
+        link = Path(tempfile.gettempdir(), f'{locks.PREFIX}{uuid.uuid4().hex}.link')
         with ExitStack() as stack:
             stack.callback(link.unlink, missing_ok=True)
-            stack.callback(_remove_if_unused, self.path, is_own=True)
-            self._lock = _shared_lock(lock)
-            stack.callback(_unlock, self._lock)
+            stack.callback(locks.remove_if_unused, self.path, is_own=True)
+            self._lock = locks.shared_lock(lock)
+            stack.callback(locks.unlock, self._lock)
             if link.parent != lock.parent:  # so that a command that knows nothing of the folder finds it
                 link.symlink_to(lock)
             self._watcher = subprocess.Popen(
-                [sys.executable, '-I', '-S', __file__, self.path, link],
+                [sys.executable, '-I', '-S', locks.__file__, self.path, link],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -85,24 +83,31 @@ class Scratch:
             self._watcher.stdin.close()
 
 
-class _SharedScratch(Scratch):
-    """A folder of a fixed name, which several processes may use. Whoever needs it first makes it."""
-
-    def __init__(self, folder: Path) -> None:
-        self._hold(folder)
+def is_archive(path: Path) -> bool:
+    """Whether a path names a zip file."""
+    return path.suffix.lower() == '.zip' and path.is_file()
 
 
-def cache_folder(name: str) -> Path:
-    """One of mmclad's folders in the user's cache."""
-    return Path(os.environ.get('XDG_CACHE_HOME') or '~/.cache', 'mmclad', name).expanduser().absolute()
-
-
-def archive_folder(name: str) -> Path:
-    """Where to unpack an archive. What is put there stays until this command ends, and any other that uses it."""
-    folder = cache_folder('archives') / name
-    if folder not in _kept:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        _kept[folder] = _SharedScratch(folder), bool(_commands)
+def unpacked(archive: Path) -> Path:
+    """The folder with an archive's files, until the command ends. It is named by their content, so resumes find it."""
+    cache = cache_folder('archives')
+    folder = cache / sha256(archive)[:32]
+    try:
+        if folder not in _kept:
+            cache.mkdir(parents=True, exist_ok=True)
+            _kept[folder] = _SharedScratch(folder), bool(_commands)
+        if folder.is_dir():
+            return folder
+        with zipfile.ZipFile(archive) as opened, Scratch(cache) as scratch:
+            if sum(member.file_size for member in opened.infolist()) > shutil.disk_usage(cache).free / 2:
+                raise OSError('it would take over half of the free space')
+            opened.extractall(scratch)
+            scratch.rename(folder)
+    except (OSError, zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+        if not folder.is_dir():  # another rank may have been quicker
+            raise InputError(
+                f'Cannot unpack {archive} into {cache}: {error}. Export it again, or unpack it and name the folder.'
+            ) from error
     return folder
 
 
@@ -121,7 +126,7 @@ def command_scope() -> Iterator[None]:
             remove_abandoned(Path(tempfile.gettempdir()))
         with suppress(OSError, RuntimeError):  # there may be no home folder
             for entry in list(cache_folder('archives').iterdir()):
-                _remove_if_unused(entry.with_suffix(''))
+                locks.remove_if_unused(entry.with_suffix(''))
     command = object()
     _commands.append(command)
     try:
@@ -136,80 +141,25 @@ def command_scope() -> Iterator[None]:
 
 def remove_abandoned(place: Path) -> None:
     """Remove this user's scratch folders in ``place`` that no process uses, and those that it has links to."""
-    for entry in list(place.glob(f'{_PREFIX}*')):
+    for entry in list(place.glob(f'{locks.PREFIX}*')):
         with suppress(OSError):
             if entry.lstat().st_uid != os.getuid():
                 continue
             if not entry.is_symlink():
-                _remove_if_unused(entry.with_suffix(''))
+                locks.remove_if_unused(entry.with_suffix(''))
                 continue
             lock = entry.readlink()
-            if not lock.name.startswith(_PREFIX) and lock.parts[-3:-1] != ('mmclad', 'archives'):
+            if not lock.name.startswith(locks.PREFIX) and lock.parts[-3:-1] != ('mmclad', 'archives'):
                 continue
-            if not lock.exists() or _remove_if_unused(lock.with_suffix('')):
+            if not lock.exists() or locks.remove_if_unused(lock.with_suffix('')):
                 entry.unlink()
 
 
-def _lock_of(folder: Path) -> Path:
-    return folder.with_name(folder.name + _LOCK)
+class _SharedScratch(Scratch):
+    """A folder of a fixed name, which several processes may use. Whoever needs it first makes it."""
 
-
-def _open_lock(lock: Path) -> int:
-    return os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-
-
-def _is_current(descriptor: int, lock: Path) -> bool:
-    """Whoever removes a folder deletes its lock file, and a lock on a deleted file guards nothing."""
-    try:
-        return os.path.samestat(os.fstat(descriptor), lock.stat())
-    except FileNotFoundError:
-        return False
-
-
-def _shared_lock(lock: Path) -> int:
-    while True:
-        descriptor = _open_lock(lock)
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-        if _is_current(descriptor, lock):
-            return descriptor
-        os.close(descriptor)
-
-
-def _unlock(descriptor: int) -> None:
-    """Closing alone would leave the lock with any child that was forked a moment ago."""
-    with suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-    os.close(descriptor)
-
-
-def _remove_if_unused(folder: Path, is_own: bool = False) -> bool:
-    """Whether the folder is gone. Where there are no locks, only a process's own private folder can go."""
-    lock = _lock_of(folder)
-    try:
-        with os.fdopen(_open_lock(lock)) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not _is_current(file.fileno(), lock):
-                return False
-            _delete(folder)
-    except FileNotFoundError:
-        return True
-    except OSError as error:
-        if isinstance(error, BlockingIOError) or not (is_own and folder.name.startswith(_PREFIX)):
-            return False
-        _delete(folder)
-    return True
-
-
-def _delete(folder: Path) -> None:
-    # It is renamed first, so that half of a folder never passes for the whole.
-    doomed = folder.with_name(f'{folder.name}.gone')
-    shutil.rmtree(doomed, ignore_errors=True)
-    with suppress(OSError):
-        folder.rename(doomed)
-    for path in (doomed, folder):
-        shutil.rmtree(path, ignore_errors=True)
-    _lock_of(folder).unlink(missing_ok=True)
+    def __init__(self, folder: Path) -> None:
+        self._hold(folder)
 
 
 def _let_go(held: ExitStack, watcher: 'subprocess.Popen[bytes]') -> None:
@@ -225,19 +175,4 @@ def _disown_all() -> None:
     _commands.clear()
 
 
-def _watch(folder: Path, link: Path) -> None:
-    """Wait until the process that started this one has ended, which closes the pipe between them."""
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    sys.stdin.buffer.read()
-    for _ in range(100):  # a dying process may give up its lock a moment after the pipe
-        if _remove_if_unused(folder, is_own=True):
-            break
-        time.sleep(0.02)
-    link.unlink(missing_ok=True)
-
-
 os.register_at_fork(after_in_child=_disown_all)
-
-if __name__ == '__main__':
-    _watch(Path(sys.argv[1]), Path(sys.argv[2]))

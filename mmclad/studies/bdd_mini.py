@@ -14,12 +14,12 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from mmclad.config.schema import SPLITS
+from mmclad.config.names import SPLITS
+from mmclad.datasets.formats.discovery import read_jsons
 from mmclad.datasets.formats.finder import ImageFinder, files_under
-from mmclad.datasets.formats.json_files import read_jsons
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.images import open_rgb, read_header
-from mmclad.datasets.repairs import repaired
+from mmclad.datasets.sizes import repaired
 from mmclad.errors import InputError, listing
 from mmclad.files import PARTIAL_SUFFIX, atomic_writer, read_json, write_json, writing_to
 from mmclad.files.outputs import Output

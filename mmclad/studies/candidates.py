@@ -21,36 +21,6 @@ MAX_RUNS = 10_000
 _LONGEST_NAME = 100
 
 
-def parse_grid(words: Sequence[str]) -> dict[str, list[str]]:
-    """Turn ``KEY=A,B`` words into each key's values. A comma within brackets or quotes belongs to its value."""
-    grid: dict[str, list[str]] = {}
-    for word in words:
-        key, _, text = (part.strip() for part in word.partition('='))
-        values = list(_split(text))
-        if not key or not all(values):
-            raise InputError(f'--grid takes KEY=A,B with no empty value, and got "{word}".')
-        if key.partition('.')[0] in _FIXED_KEYS:
-            raise InputError(f'--grid cannot vary {key}, since its runs are scored alike. Seeds go in --seeds.')
-        grid[key] = list(dict.fromkeys([*grid.get(key, ()), *values]))
-    return grid
-
-
-def _split(text: str) -> Iterator[str]:
-    depth = 0
-    value = ''
-    for token in _TOKEN.findall(text):
-        depth += (token in '([{') - (token in ')]}')
-        if token == ',' and not depth:
-            yield value.strip()
-            value = ''
-        else:
-            value += token
-    yield value.strip()
-
-
-# MERGED: Works out what a sweep compares: each config at each point of the grid. Nothing is trained here.
-
-
 @dataclass(frozen=True, eq=False)
 class Candidate:
     """A config with one value for each key of the grid. It is run once for each seed."""
@@ -75,6 +45,20 @@ class Candidate:
         """The experiment of one of its runs."""
         options = {'seed': seed, 'evaluation.split': split}
         return experiment_of(copy.deepcopy(self.experiment.config), Path(self.config), options)
+
+
+def parse_grid(words: Sequence[str]) -> dict[str, list[str]]:
+    """Turn ``KEY=A,B`` words into each key's values. A comma within brackets or quotes belongs to its value."""
+    grid: dict[str, list[str]] = {}
+    for word in words:
+        key, _, text = (part.strip() for part in word.partition('='))
+        values = list(_split(text))
+        if not key or not all(values):
+            raise InputError(f'--grid takes KEY=A,B with no empty value, and got "{word}".')
+        if key.partition('.')[0] in _FIXED_KEYS:
+            raise InputError(f'--grid cannot vary {key}, since its runs are scored alike. Seeds go in --seeds.')
+        grid[key] = list(dict.fromkeys([*grid.get(key, ()), *values]))
+    return grid
 
 
 def list_candidates(
@@ -106,6 +90,19 @@ def list_candidates(
         ]
         for base, own_grid in zip(plain, grids, strict=True)
     ]
+
+
+def _split(text: str) -> Iterator[str]:
+    depth = 0
+    value = ''
+    for token in _TOKEN.findall(text):
+        depth += (token in '([{') - (token in ')]}')
+        if token == ',' and not depth:
+            yield value.strip()
+            value = ''
+        else:
+            value += token
+    yield value.strip()
 
 
 def _candidate(config: str, recipe: str, options: Sequence[str], values: dict[str, str]) -> Candidate:

@@ -34,92 +34,6 @@ _LONGEST_MESSAGE = 300
 _POLL_SECONDS = 0.2
 
 
-def record_code(folder: RunFolder, modules: Iterable[str]) -> None:
-    """Store the hashes of the code that a run is about to be trained with."""
-    write_json(folder.code, dict(format=CODE_FORMAT, modules=code_hashes(modules)), indent=1)
-
-
-def check_same_code(folder: RunFolder, modules: Iterable[str]) -> None:
-    """Refuse a run that was trained with other code. A run without a record is taken to be of the present code."""
-    if not folder.code.is_file():
-        record_code(folder, modules)
-        return
-    content = read_json(folder.code)
-    check_format(content, CODE_FORMAT, folder.code)
-    then = content['modules']
-    now = code_hashes(modules)
-    if changed := sorted(name for name in then | now if then.get(name) != now.get(name)):
-        raise InputError(
-            f'The code of {listing(changed)} has changed since {folder.path} was trained. Delete that folder to train '
-            f'it again, or choose another --work-dir. If the change cannot alter a result, delete {folder.code}.'
-        )
-
-
-def check_same_labels(folder: RunFolder, data_root: str) -> None:
-    """Refuse a run whose JSON label files have changed. Files that are gone are no reason to."""
-    for name, digest in folder.read_record().annotation_hashes.items():
-        file = portable_path(data_root) / portable_path(name)
-        if file.suffix.lower() == '.json' and file.is_file() and sha256(file) != digest:
-            raise InputError(
-                f'{file} has changed since {folder.path} was trained. Restore it, or choose another --work-dir.'
-            )
-
-
-def code_hashes(modules: Iterable[str]) -> dict[str, str]:
-    """A hash of each module, and of the user's modules that those import. Comments and layout do not count."""
-    waiting = [name for name in modules if name.partition('.')[0] not in _LIBRARIES]
-    named = {name.partition('.')[0] for name in waiting}
-    hashes: dict[str, str] = {}
-    while waiting:
-        name = waiting.pop()
-        if name in hashes or not (file := _source_of(name)):
-            continue
-        package = name.partition('.')[0]
-        if package not in named and (package in _LIBRARIES or _is_installed(file)):
-            continue
-        try:
-            tree = ast.parse(read_bytes(file))
-        except SyntaxError:  # only a module that is never imported can be so
-            continue
-        hashes[name] = hashlib.sha256(ascii(ast.unparse(tree)).encode()).hexdigest()
-        parent = name.rpartition('.')[0]
-        waiting += [parent, *_imports(tree, name if file.stem == '__init__' else parent)]
-    return hashes
-
-
-def _source_of(name: str) -> Path | None:
-    """A module's file, found without importing anything."""
-    package, *parts = name.split('.')
-    if not package or package in sys.stdlib_module_names:
-        return None
-    try:
-        spec = importlib.util.find_spec(package)
-    except ValueError:
-        return None
-    if spec is None:
-        return None
-    places = [Path(folder, *parts) for folder in spec.submodule_search_locations or ()]
-    files = [file for place in places for file in (place / '__init__.py', place.with_suffix('.py'))]
-    candidates = files if parts else [Path(spec.origin or '')]
-    return next((file for file in candidates if file.suffix == '.py' and file.is_file()), None)
-
-
-def _is_installed(file: Path) -> bool:
-    folders = (sysconfig.get_path('purelib'), *site.getsitepackages(), site.getusersitepackages())
-    return any(file.is_relative_to(folder) for folder in folders)
-
-
-def _imports(tree: ast.AST, package: str) -> Iterator[str]:
-    """The names that may be modules, also of imports inside functions."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            with suppress(ImportError):
-                module = importlib.util.resolve_name('.' * node.level + (node.module or ''), package)
-                yield from (module, *(f'{module}.{alias.name}' for alias in node.names))
-
-
 class SweepRun:
     """A candidate with one seed, scored on one split."""
 
@@ -146,20 +60,20 @@ class SweepRun:
             return
         if self.folder.has_progress:
             self.folder.check_same_config(trainer.experiment)
-            check_same_code(self.folder, self.modules)
-            check_same_labels(self.folder, experiment.settings.scenario.data_root)
+            _check_same_code(self.folder, self.modules)
+            _check_same_labels(self.folder, experiment.settings.scenario.data_root)
 
     @property
     def is_finished(self) -> bool:
         """Whether it has results, and they are known to be of its config."""
         return self.failure is None and self.folder.is_finished
 
-    def arguments(self, lender: 'SweepRun | None', imports: Sequence[str]) -> list[str]:
+    def arguments(self, first_task_from: 'SweepRun | None', imports: Sequence[str]) -> list[str]:
         """The words after ``mmclad`` that train or resume it. ``imports`` are the modules that the user allowed."""
         words = ['train', self.candidate.config, f'--work-dir={self.folder.path}', f'--seed={self.seed}', '--resume']
-        if lender:
-            words += [f'--first-task-from={lender.folder.path}']
-            imports = [*imports, *lender.candidate.experiment.config.custom_imports.imports]
+        if first_task_from:
+            words += [f'--first-task-from={first_task_from.folder.path}']
+            imports = [*imports, *first_task_from.candidate.experiment.config.custom_imports.imports]
         modules = [module for module in dict.fromkeys(imports) if not module.startswith('mmclad.')]
         words += ['--allow-import', *modules] if modules else []
         return [*words, '--cfg-options', *self.candidate.options, f'evaluation.split={self.split}']
@@ -195,7 +109,7 @@ class Scheduler:
             if run.first_task:
                 self._by_first_task[run.first_task.key].append(run)
         waiting = [run for run in runs if not run.failure and not run.is_finished]
-        # Seed by seed, so that a stopped sweep has whole rounds. Those that can lend a first task to all go first.
+        # Seed by seed, so that a stopped sweep has whole rounds. Those whose first task serves all go first.
         waiting.sort(key=lambda run: (run.seed, bool(run.first_task and run.first_task.changed_model)))
         if not waiting:
             return
@@ -215,34 +129,32 @@ class Scheduler:
         finally:
             self._workers.stop([job for job, _, _ in self._running.values()])
 
-    def _lenders(self, run: SweepRun) -> list[SweepRun]:
+    def _sources(self, run: SweepRun) -> list[SweepRun]:
+        """The other runs whose first task this one could start from."""
         if not (ours := run.first_task):
             return []
         others = [other for other in self._by_first_task[ours.key] if other is not run]
         return [other for other in others if other.first_task and other.first_task.serves(ours)]
 
-    def _ready_lender(self, run: SweepRun) -> SweepRun | None:
-        return next((other for other in self._lenders(run) if other.folder.task_model(0).is_file()), None)
+    def _ready_source(self, run: SweepRun) -> SweepRun | None:
+        return next((other for other in self._sources(run) if other.folder.task_model(0).is_file()), None)
 
     def _can_start(self, run: SweepRun) -> bool:
         """A run waits while another trains its first task. If that one fails, it trains the task itself."""
-        is_under_way = any(other in self._running for other in self._lenders(run))
-        return not is_under_way or self._ready_lender(run) is not None or run.folder.has_progress
+        is_under_way = any(other in self._running for other in self._sources(run))
+        return not is_under_way or self._ready_source(run) is not None or run.folder.has_progress
 
     def _start(self, run: SweepRun, slot: int, variables: dict[str, str]) -> None:
-        arguments = run.arguments(self._ready_lender(run), self._imports)
+        arguments = run.arguments(self._ready_source(run), self._imports)
         with writing_to(run.output, '--work-dir'):
             run.output.parent.mkdir(parents=True, exist_ok=True)
             if not run.folder.has_progress:
-                record_code(run.folder, run.modules)
+                _record_code(run.folder, run.modules)
             with run.output.open('a', encoding='utf-8', errors='backslashreplace') as file:
                 print('$ mmclad', shlex.join(arguments), file=file)
                 output_start = file.tell()
         logger.info('Starting %s.', run.name)
         self._running[run] = self._workers.start(arguments, run.output, variables), slot, output_start
-
-
-# MERGED: Runs configs by seeds by a grid. A grid is judged on val, and only each config's winner ever sees test.
 
 
 Seeds = list[SweepRun]  # the runs of one candidate on one split
@@ -306,3 +218,89 @@ def _winner(study: Study) -> Seeds | None:
         key=lambda group: mean(run.folder.read_results()['summary'][study.judged_by] for run in group),
         default=None,
     )
+
+
+def _check_same_labels(folder: RunFolder, data_root: str) -> None:
+    """Refuse a run whose JSON label files have changed. Files that are gone are no reason to."""
+    for name, digest in folder.read_record().annotation_hashes.items():
+        file = portable_path(data_root) / portable_path(name)
+        if file.suffix.lower() == '.json' and file.is_file() and sha256(file) != digest:
+            raise InputError(
+                f'{file} has changed since {folder.path} was trained. Restore it, or choose another --work-dir.'
+            )
+
+
+def _check_same_code(folder: RunFolder, modules: Iterable[str]) -> None:
+    """Refuse a run that was trained with other code. A run without a record is taken to be of the present code."""
+    if not folder.code.is_file():
+        _record_code(folder, modules)
+        return
+    content = read_json(folder.code)
+    check_format(content, CODE_FORMAT, folder.code)
+    then = content['modules']
+    now = _code_hashes(modules)
+    if changed := sorted(name for name in then | now if then.get(name) != now.get(name)):
+        raise InputError(
+            f'The code of {listing(changed)} has changed since {folder.path} was trained. Delete that folder to train '
+            f'it again, or choose another --work-dir. If the change cannot alter a result, delete {folder.code}.'
+        )
+
+
+def _record_code(folder: RunFolder, modules: Iterable[str]) -> None:
+    """Store the hashes of the code that a run is about to be trained with."""
+    write_json(folder.code, dict(format=CODE_FORMAT, modules=_code_hashes(modules)), indent=1)
+
+
+def _code_hashes(modules: Iterable[str]) -> dict[str, str]:
+    """A hash of each module, and of the user's modules that those import. Comments and layout do not count."""
+    waiting = [name for name in modules if name.partition('.')[0] not in _LIBRARIES]
+    named = {name.partition('.')[0] for name in waiting}
+    hashes: dict[str, str] = {}
+    while waiting:
+        name = waiting.pop()
+        if name in hashes or not (file := _source_of(name)):
+            continue
+        package = name.partition('.')[0]
+        if package not in named and (package in _LIBRARIES or _is_installed(file)):
+            continue
+        try:
+            tree = ast.parse(read_bytes(file))
+        except SyntaxError:  # only a module that is never imported can be so
+            continue
+        hashes[name] = hashlib.sha256(ascii(ast.unparse(tree)).encode()).hexdigest()
+        parent = name.rpartition('.')[0]
+        waiting += [parent, *_imports(tree, name if file.stem == '__init__' else parent)]
+    return hashes
+
+
+def _source_of(name: str) -> Path | None:
+    """A module's file, found without importing anything."""
+    package, *parts = name.split('.')
+    if not package or package in sys.stdlib_module_names:
+        return None
+    try:
+        spec = importlib.util.find_spec(package)
+    except ValueError:
+        return None
+    if spec is None:
+        return None
+    places = [Path(folder, *parts) for folder in spec.submodule_search_locations or ()]
+    files = [file for place in places for file in (place / '__init__.py', place.with_suffix('.py'))]
+    candidates = files if parts else [Path(spec.origin or '')]
+    return next((file for file in candidates if file.suffix == '.py' and file.is_file()), None)
+
+
+def _is_installed(file: Path) -> bool:
+    folders = (sysconfig.get_path('purelib'), *site.getsitepackages(), site.getusersitepackages())
+    return any(file.is_relative_to(folder) for folder in folders)
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    """The names that may be modules, also of imports inside functions."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):
+                module = importlib.util.resolve_name('.' * node.level + (node.module or ''), package)
+                yield from (module, *(f'{module}.{alias.name}' for alias in node.names))

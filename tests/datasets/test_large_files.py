@@ -12,7 +12,7 @@ from label_files import BOX, bdd_with, coco, frames_of, put
 from PIL import Image
 from support import write
 
-from mmclad.datasets import images, repairs
+from mmclad.datasets import images, sizes
 from mmclad.datasets.formats import records
 from mmclad.datasets.formats.coco import coco_table, read_coco
 from mmclad.datasets.frames import IGNORED, LEFT_OUT, Frame
@@ -134,14 +134,14 @@ def test_frames_are_relabelled_and_clipped_together(monkeypatch):
         boxes, labels = np.array(rows, float).reshape(-1, 5)[:, :4], np.array([row[4] for row in rows], int)
         return Frame(0, Path(), size, {}, boxes, labels, np.zeros(len(rows), bool))
 
-    monkeypatch.setattr(repairs, '_FRAMES_AT_ONCE', 3)
+    monkeypatch.setattr(sizes, '_FRAMES_AT_ONCE', 3)
     frames = [
         frame((100, 50), [1, 1, 5, 5, 2], [90, 40, 20, 20, 0], [2, 2, 5, 5, 1]),
         frame((100, 50)),
         frame(None, [-4, 0, 900, 5, 0], [3, 3, 0, 5, 0]),
         frame((10, 10), [20, 20, 5, 5, 0], [0, 0, 10.01, 10, 0]),
     ]
-    found = repairs.repaired(frames, np.array([1, LEFT_OUT, IGNORED]), 2, counts := Counter())
+    found = sizes.repaired(frames, np.array([1, LEFT_OUT, IGNORED]), 2, counts := Counter())
     assert [np.c_[each.boxes, each.labels, each.crowd].tolist() for each in found] == [
         [[90, 40, 10, 10, 1, 0], [1, 1, 5, 5, 0, 1], [1, 1, 5, 5, 1, 1]],
         [],

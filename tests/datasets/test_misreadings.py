@@ -30,7 +30,7 @@ from label_files import (
 from mmclad.config.experiment import load_experiment
 from mmclad.datasets import images
 from mmclad.datasets.frames import Frame
-from mmclad.datasets.scenario import select
+from mmclad.datasets.scenario import filtered
 from mmclad.deploy.data_flags import DataFlags
 from mmclad.errors import InputError
 
@@ -167,8 +167,8 @@ def test_a_class_that_only_looks_like_one_is_left_out(tmp_path, caplog, name):
 def test_a_filter_value_that_is_nearly_another_is_refused(value):
     frames = [replace(Frame.unlabelled(0, Path()), attributes=dict(weather=name)) for name in ('clear', 'rainy')]
     with pytest.raises(InputError, match='Did you mean "rainy"'):
-        select(frames, dict(weather=['clear', value]), 'Task')
-    assert select(frames, dict(weather=['clear', value, 'rainy']), 'Task') == frames
+        filtered(frames, dict(weather=['clear', value]), 'Task')
+    assert filtered(frames, dict(weather=['clear', value, 'rainy']), 'Task') == frames
 
 
 @pytest.mark.parametrize('name', ['traffic\u00a0light', 'Traffic  light', 'traffic\u202flight\u200b'])

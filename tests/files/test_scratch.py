@@ -10,13 +10,12 @@ import zipfile
 import pytest
 from support import finish, start
 
-from mmclad.datasets.formats.discovery import unpacked
-from mmclad.files.scratch import Scratch, command_scope
+from mmclad.files.scratch import Scratch, command_scope, unpacked
 
 HOLDER = """
 import sys, time
 from pathlib import Path
-from mmclad.datasets.formats.discovery import unpacked
+from mmclad.files.scratch import unpacked
 from mmclad.files.scratch import Scratch
 root = Path(sys.argv[1])
 held = [Scratch(), Scratch(root / 'out')]

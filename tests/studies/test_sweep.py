@@ -50,7 +50,7 @@ def rows(path):
 
 
 def test_a_first_task_is_trained_once_and_a_second_call_trains_nothing(mmclad, refused, scenes, started, tmp_path):
-    # Temperature changes the model, so it can borrow a first task but not lend one, although it is named first.
+    # Temperature changes the model, so its first task serves no other run, although it is named first.
     tempered = config(tmp_path, 'tempered.py', f"_base_ = {QUICK!r}\nmethods = [dict(type='Temperature')]")
     sweep = ['sweep', tempered, QUICK, '--seeds', 3, '--jobs', 2, '--work-dir', tmp_path, '--data-root', scenes]
     sweep += ['--limit', 2, '--no-images', '--cfg-options', 'scenario.order=[city,night]']
@@ -110,7 +110,7 @@ def test_a_grid_is_judged_on_val_and_a_failed_run_stops_no_other(mmclad, drives,
         assert text in content and '<i>,' not in content and 'failed' in content
 
 
-def test_when_a_lender_fails_the_next_run_trains_the_task(mmclad, started, tmp_path):
+def test_when_a_shared_first_task_fails_the_next_run_trains_it(mmclad, started, tmp_path):
     sweep = ['sweep', 'demo/finetune', 'demo/best', '--jobs', 2, '--work-dir', tmp_path, '--data-root', tmp_path / 'no']
     assert (mmclad(*sweep).status, len(started)) == (1, 2)
     assert not any('--first-task-from' in word for command in started for word in command)

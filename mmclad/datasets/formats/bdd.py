@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
-from mmclad.config.schema import normalize_name
+from mmclad.config.names import normalize_name
 from mmclad.datasets.formats.coco import Locate
 from mmclad.datasets.formats.records import (
     DECODING_ERRORS,
@@ -88,7 +88,8 @@ class _Objects:
         self.labels = array('q')
         self.crowd = bytearray()
         self.classes: dict[str, int] = {}
-        self.scored = self.shapeless = 0
+        self.scored = 0
+        self.shapeless = 0
         self._label_of = cache(lambda category: self.classes.setdefault(normalize_name(category), len(self.classes)))
 
     def add(self, listed: Any) -> list[_Label]:
@@ -131,25 +132,6 @@ def is_bdd(content: Any) -> bool:
     return isinstance(frames, list) and bool(frames) and isinstance(frames[0], dict) and 'name' in frames[0]
 
 
-def _frame_records(content: Any, path: Path) -> Iterator[dict[str, Any]]:
-    """The frames of a file, each with a name and labels."""
-    records = Records(content.get('frames', [content]) if isinstance(content, dict) else content, path, 'frames')
-    if 'objects' in records.keys and isinstance(content, dict):  # the first release has a file for each image
-        if len(records.records) > 1:
-            raise InputError(f'{path} has {len(records.records)} frames for one image. Export it as COCO.')
-        yield content | dict(name=content.get('name') or path.stem, labels=records.records[0].get('objects'))
-    else:
-        records.column('name')
-        yield from records.records
-
-
-def _image_name(record: dict[str, Any]) -> str:
-    name = str(record['name']).strip()
-    video = record.get('videoName') or record.get('video_name')
-    name += '' if name[name.rfind('.') :].lower() in IMAGE_SUFFIXES else '.jpg'
-    return f'{video}/{name}' if video else name
-
-
 def bdd_table(contents: Iterable[tuple[Path, Any]], locate: Locate) -> FrameTable:
     """The frames of some files, each given with its content or outline, which loses its labels."""
     objects = _Objects()
@@ -185,3 +167,22 @@ def bdd_table(contents: Iterable[tuple[Path, Any]], locate: Locate) -> FrameTabl
     warning = f'Left out {objects.shapeless} labels that lack a category, or a box2d, poly2d or rle.'
     classes = list(objects.classes)
     return FrameTable(classes, range(1, len(classes) + 1), frames, objects.scored, [warning] * bool(objects.shapeless))
+
+
+def _frame_records(content: Any, path: Path) -> Iterator[dict[str, Any]]:
+    """The frames of a file, each with a name and labels."""
+    records = Records(content.get('frames', [content]) if isinstance(content, dict) else content, path, 'frames')
+    if 'objects' in records.keys and isinstance(content, dict):  # the first release has a file for each image
+        if len(records.records) > 1:
+            raise InputError(f'{path} has {len(records.records)} frames for one image. Export it as COCO.')
+        yield content | dict(name=content.get('name') or path.stem, labels=records.records[0].get('objects'))
+    else:
+        records.column('name')
+        yield from records.records
+
+
+def _image_name(record: dict[str, Any]) -> str:
+    name = str(record['name']).strip()
+    video = record.get('videoName') or record.get('video_name')
+    name += '' if name[name.rfind('.') :].lower() in IMAGE_SUFFIXES else '.jpg'
+    return f'{video}/{name}' if video else name

@@ -3,64 +3,59 @@
 import hashlib
 import os
 import re
-import shutil
-import zipfile
-import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any, Literal
 
-from mmclad.config.schema import SplitName
-from mmclad.datasets.formats import kitti, mot
+from mmclad.config.names import SplitName
+from mmclad.datasets.formats import bdd, kitti, mot
+from mmclad.datasets.formats.coco import coco_table, refuse_results
 from mmclad.datasets.formats.cvat import cvat_sets, is_cvat
 from mmclad.datasets.formats.finder import ImageFinder, files_under, images_under, split_named
-from mmclad.datasets.formats.json_files import ADVICE, UnknownFormat, explain_unusable, json_sets, read_jsons
-from mmclad.datasets.formats.label_set import LabelSet, Reading, by_split, joined, one_set_a_split, splits_named
+from mmclad.datasets.formats.label_set import (
+    LabelSet,
+    Reading,
+    by_split,
+    file_sets,
+    joined,
+    listed_set,
+    one_set_a_split,
+    splits_named,
+)
+from mmclad.datasets.formats.label_studio import is_label_studio, label_studio_table
 from mmclad.datasets.formats.pre_labels import is_pre_labels, without_tool_files
-from mmclad.datasets.formats.text_files import files_of_rows, is_class_list, is_image_list, lines_of
+from mmclad.datasets.formats.records import read_outline
+from mmclad.datasets.formats.text_files import files_of_rows, is_class_list, is_image_list
 from mmclad.datasets.formats.voc import read_voc
 from mmclad.datasets.formats.yolo import darknet_sets, parse_numbers, ultralytics_sets
 from mmclad.datasets.frames import FrameTable
-from mmclad.datasets.images import IMAGE_SUFFIXES, check_depth
+from mmclad.datasets.images import check_depth
 from mmclad.datasets.pictures import with_originals
 from mmclad.datasets.sizes import fitted
 from mmclad.datasets.video_frames import with_video_frames
 from mmclad.errors import InputError, listing
-from mmclad.files import portable_path, sha256
-from mmclad.files.scratch import Scratch, archive_folder, cache_folder
+from mmclad.files import read_json, sha256, without_collection
+from mmclad.files.scratch import is_archive, unpacked
 
+_ADVICE = (
+    'mmclad reads COCO, BDD100K and Label Studio JSON, YOLO (with data.yaml, a .names file or classes.txt), Pascal VOC '
+    "and CVAT XML, KITTI, and MOT's gt.txt. Export your labels as one of these, or convert them with a tool such as "
+    'Datumaro or FiftyOne.'
+)
 _LABEL_FOLDER = re.compile(r'annotations?|labels?|label_0?\d', re.IGNORECASE)
 _LIST_FOLDER = re.compile('main|imagesets', re.IGNORECASE)
-
-# Reads files that label one image or sequence each.
-_Reader = Callable[[Sequence[Path], ImageFinder], FrameTable]
-
-
-def is_archive(path: Path) -> bool:
-    """Whether a path names a zip file."""
-    return path.suffix.lower() == '.zip' and path.is_file()
-
-
-def unpacked(archive: Path) -> Path:
-    """The folder with an archive's files, until the command ends. It is named by their content, so resumes find it."""
-    cache = cache_folder('archives')
-    name = sha256(archive)[:32]
-    try:
-        if (folder := archive_folder(name)).is_dir():
-            return folder
-        with zipfile.ZipFile(archive) as opened, Scratch(cache) as scratch:
-            if sum(member.file_size for member in opened.infolist()) > shutil.disk_usage(cache).free / 2:
-                raise OSError('it would take over half of the free space')
-            opened.extractall(scratch)
-            scratch.rename(folder)
-    except (OSError, zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
-        if not (cache / name).is_dir():  # another rank may have been quicker
-            raise InputError(
-                f'Cannot unpack {archive} into {cache}: {error}. Export it again, or unpack it and name the folder.'
-            ) from error
-    return cache / name
+# What the start of a JSON file has if it holds labels that are read, and if it holds those of another format.
+_LABEL_MARKS = (
+    *(b'"images"', b'"annotations"'),
+    *(b'"box2d"', b'"poly2d"', b'"labels"'),
+    *(b'"completions"', b'"original_width"', b'"rectanglelabels"', b'"annotation_id"'),
+)
+_FOREIGN_MARKS = (b'"shapes"', b'"bbox"', b'"regions"', b'"objects"', b'"boxes"')
+_BYTES_SAMPLED = 2**16
 
 
 def data_set_root(path: Path) -> Path:
@@ -89,7 +84,7 @@ def label_sets(path: Path) -> list[LabelSet]:
     else:
         found = _in_file(path)
     if not found:
-        raise InputError(f'{path} has no labels in a format that is known. {ADVICE}')
+        raise InputError(f'{path} has no labels in a format that is known. {_ADVICE}')
     return one_set_a_split(found)
 
 
@@ -116,6 +111,32 @@ def read_labels(labels: LabelSet, base: Path, root: Path) -> tuple[FrameTable, s
     return table, digests[0] if len(digests) == 1 else hashlib.sha256(''.join(digests).encode()).hexdigest()
 
 
+@without_collection()
+def read_jsons(files: Sequence[Path], finder: ImageFinder) -> Reading:
+    """Read files of one format as one set of labels."""
+    refuse_results(content := read_outline(file := files[0]), file)
+    if bdd.is_bdd(content):
+        others = ((other, read_outline(other)) for other in files[1:])
+        return bdd.bdd_table(_all_of(bdd.is_bdd, chain([(file, content)], others)), finder), files
+    if is_label_studio(content):
+        del content  # its outline keeps the text in memory
+        return label_studio_table(_all_of(is_label_studio, ((file, read_json(file)) for file in files)), finder), files
+    if len(files) > 1:
+        raise _mixed_formats(file)
+    if not isinstance(content, dict) or 'images' not in content:
+        raise _UnknownFormat(f'{file} is not COCO, BDD100K or Label Studio JSON. {_ADVICE}')
+    return coco_table(content, file, finder), files
+
+
+def may_hold_labels(file: Path) -> bool:
+    """Whether a JSON file seems to have boxes or shapes, in any format."""
+    return _json_kind(file) in ('whole', 'piece') or any(mark in _json_start(file) for mark in _FOREIGN_MARKS)
+
+
+class _UnknownFormat(InputError):
+    """A file that looked like labels is something else."""
+
+
 def _read_one(labels: LabelSet, base: Path, root: Path) -> tuple[FrameTable, list[str]]:
     table, files = labels.read(ImageFinder(base, root, labels.path))
     digests = list(map(sha256, files))
@@ -138,10 +159,10 @@ def _read_together(labels: LabelSet, base: Path, root: Path) -> tuple[FrameTable
     for part in (labels, *labels.others):
         try:
             readings.append((part, *_read_one(part, base, root)))
-        except UnknownFormat:
+        except _UnknownFormat:
             left_out[part.path] = 'is in no format that is known'
     if not readings:
-        raise InputError(f'{listing(left_out, 3)} are in no format that is known. {ADVICE}')
+        raise InputError(f'{listing(left_out, 3)} are in no format that is known. {_ADVICE}')
     has_boxes = any(table.is_labelled for _, table, _ in readings)
     has_truth = any(table.is_labelled and not table.scored_boxes for _, table, _ in readings)
     owners: dict[Path, LabelSet] = {}
@@ -182,15 +203,15 @@ def _in_file(path: Path) -> list[LabelSet]:
     if suffix in ('.yaml', '.yml'):
         return ultralytics_sets(path)
     if suffix == '.xml':
-        return cvat_sets(path, None) if is_cvat(path) else _file_sets(read_voc, [path], path.parent)
+        return cvat_sets(path, None) if is_cvat(path) else file_sets(read_voc, [path], path.parent)
     if suffix == '.data' or is_class_list(path):
         return darknet_sets(path.parent, data_files(path.parent))
     if mot.is_mot(path):
-        return _file_sets(mot.read_mot, [path], path.parent)
+        return file_sets(mot.read_mot, [path], path.parent)
     if image_sets := _image_sets_folder(path):
-        return _of_list(path, image_sets.parent)
+        return [listed_set(path, data_files(image_sets.parent), image_sets.parent)]
     if rows := files_of_rows([path], kitti.parse_row):
-        return _file_sets(kitti.read_kitti, rows, path.parent)
+        return file_sets(kitti.read_kitti, rows, path.parent)
     return darknet_sets(path.parent, data_files(path.parent), path) if is_image_list(path) else []
 
 
@@ -222,8 +243,8 @@ def _among(files: Sequence[Path], folder: Path) -> list[LabelSet]:
     splits = splits_named(cvat_files.values())
     formats = {
         'YOLO': [labels for file in by_suffix['.yaml'] + by_suffix['.yml'] for labels in ultralytics_sets(file)],
-        'JSON': json_sets(folder, by_suffix['.json']),
-        'Pascal VOC': _file_sets(
+        'JSON': _json_sets(folder, by_suffix['.json']),
+        'Pascal VOC': file_sets(
             read_voc, [file for file in by_suffix['.xml'] if file not in cvat_files], folder, lists
         ),
         'CVAT': [labels for file, name in cvat_files.items() for labels in cvat_sets(file, splits[name])],
@@ -231,9 +252,9 @@ def _among(files: Sequence[Path], folder: Path) -> list[LabelSet]:
     # Converters leave MOT's and KITTI's files beside their output, so these count only where there is no other format.
     has_rows = not formats['YOLO'] and any(map(is_class_list, files)) and files_of_rows(texts, parse_numbers)
     if not has_rows and not any(formats.values()):
-        formats['MOT'] = _file_sets(mot.read_mot, list(filter(mot.is_mot, files)), folder)
+        formats['MOT'] = file_sets(mot.read_mot, list(filter(mot.is_mot, files)), folder)
     if not has_rows and not any(formats.values()):
-        formats['KITTI'] = _file_sets(kitti.read_kitti, files_of_rows(texts, kitti.parse_row), folder, lists)
+        formats['KITTI'] = file_sets(kitti.read_kitti, files_of_rows(texts, kitti.parse_row), folder, lists)
     # Other formats come with lists of classes too, so such a list alone does not make a folder YOLO.
     if has_rows or not any(formats.values()):
         formats['YOLO'] = darknet_sets(folder, files)
@@ -241,7 +262,7 @@ def _among(files: Sequence[Path], folder: Path) -> list[LabelSet]:
         places = listing(f'{name} ({sets[0].path})' for name, sets in present.items())
         raise InputError(f'{folder} has labels in several formats: {places}. Name the file or folder of one.')
     if not present:
-        explain_unusable(by_suffix['.json'])
+        _explain_unusable(by_suffix['.json'])
         if rows := files_of_rows(texts, parse_numbers):
             raise InputError(
                 f'{folder} seems to have YOLO labels, such as {rows[0]}, but no names for their classes. Name the '
@@ -250,93 +271,82 @@ def _among(files: Sequence[Path], folder: Path) -> list[LabelSet]:
     return next(iter(present.values()), [])
 
 
-def _file_sets(reader: _Reader, files: Sequence[Path], folder: Path, lists: Sequence[Path] = ()) -> list[LabelSet]:
-    """The splits of files that label one image each: as the lists in ImageSets say, or else as their folders do."""
-    groups = by_split(files, folder)
-    if 'train' in groups and 'test' not in groups and reader is kitti.read_kitti:
-        # KITTI's test.txt numbers the unlabelled images of another folder, from 0 again.
-        lists = [file for file in lists if split_named(file.stem) != 'test']
-    known = {ending for file in files for ending in _endings(file)} if lists else set()
-    if not (names := _listed_splits(lists, known) if files else {}):
-        return [
-            LabelSet(members[0].parent, split, partial(_read_each, reader, members))
-            for split, members in groups.items()
-        ]
-    groups = {split: [file for file in files if _endings(file) & wanted] for split, wanted in names.items()}
-    warnings = _absent(set().union(*names.values()) - known)
-    if unlisted := sorted(set(files).difference(*groups.values())):
-        warnings.append(f'Left out {len(unlisted)} label files that ImageSets does not list: {listing(unlisted, 3)}.')
-    return [
-        LabelSet(members[0].parent, split, partial(_read_each, reader, members, warnings=warnings, counted=unlisted))
-        for split, members in groups.items()
-    ]
-
-
-def _listed_splits(lists: Sequence[Path], known: set[str]) -> dict[SplitName | None, set[str]]:
-    """The images of each split. What trainval.txt or another subset lists is for training, unless it is held out."""
-    names: dict[SplitName | None, set[str]] = defaultdict(set)
-    others: set[str] = set()
-    trainval: set[str] = set()
-    for file in lists:
-        split = split_named(file.stem)
-        if split and not file.stem.isalpha():  # as car_train.txt, which says of each image whether it shows a car
-            continue
-        listed = set(map(_listed_name, lines_of(file)))
-        if file.stem.lower() == 'trainval':
-            trainval |= listed
-        elif split:
-            names[split] |= listed
-        elif listed & known:
-            others |= listed
-    if not names and not trainval:
-        return {}
-    if names['train'] and not names['val']:
-        names['val'] = trainval - names['train'] - names['test']
-    names['train'] |= (trainval | others) - names['val'] - names['test']
-    return {split: listed for split, listed in names.items() if listed & known}
-
-
 def _image_sets_folder(path: Path) -> Path | None:
     """The folder ImageSets, if a file is one of the lists in it."""
     folders = path.absolute().parents[:2] if path.suffix.lower() == '.txt' else ()
     return next((folder for folder in folders if folder.name.lower() == 'imagesets'), None)
 
 
-def _of_list(path: Path, folder: Path) -> list[LabelSet]:
-    """The label files of a data set that one list in its ImageSets names."""
-    wanted = set(map(_listed_name, lines_of(path)))
-    files = [file for file in data_files(folder) if _endings(file) & wanted]
-    members = [file for file in files if file.suffix.lower() == '.xml']
-    reader = read_voc if members else kitti.read_kitti
-    members = members or files_of_rows([file for file in files if file.suffix.lower() == '.txt'], kitti.parse_row)
-    if not members:
-        raise InputError(f'{path} lists no image that has a label file in {folder}.')
-    warnings = _absent(wanted - {ending for file in members for ending in _endings(file)})
+def _json_sets(folder: Path, files: Sequence[Path]) -> list[LabelSet]:
+    """A set for each file of labels. Files that hold one image, video or task each are joined by split."""
+    kinds = {file: _json_kind(file) for file in files}
+    # An empty file among those of single images is a failed export, which reading then names.
+    folders = {file.parent for file, kind in kinds.items() if kind == 'piece'}
+    pieces = [file for file, kind in kinds.items() if kind == 'piece' or (kind == 'empty' and file.parent in folders)]
+    wholes = [file for file, kind in kinds.items() if kind == 'whole']
+    if len(pieces) == 1 or all(split_named(file.name) for file in pieces):  # as train.json and val.json
+        wholes = wholes + pieces
+        pieces = []
+    names = {file: os.path.relpath(file, folder) for file in wholes}
+    splits = splits_named(names.values())
     return [
-        LabelSet(members[0].parent, split_named(path.stem), partial(_read_each, reader, members, warnings=warnings))
+        *(LabelSet(file, splits[name], partial(read_jsons, [file])) for file, name in names.items()),
+        *(
+            LabelSet(group[0].parent, split, partial(read_jsons, group))
+            for split, group in by_split(pieces, folder).items()
+        ),
     ]
 
 
-def _absent(names: set[str]) -> list[str]:
-    warning = f'Left out {len(names)} images of ImageSets that have no label file: {listing(sorted(names), 3)}.'
-    return [warning] if names else []
+def _explain_unusable(files: Sequence[Path]) -> None:
+    """For a folder without labels: raise if one of its JSON files is empty, or is a detector's output."""
+    for file in files:
+        if not (start := _json_start(file)):
+            raise InputError(f'{file} is empty. Copy or export it again.')
+        if b'"score' in start:
+            refuse_results(read_json(file), file)
 
 
-def _listed_name(line: str) -> str:
-    path = portable_path(line.casefold())
-    return '/'.join((path.with_suffix('') if path.suffix in (*IMAGE_SUFFIXES, '.xml') else path).parts[-2:])
+def _json_kind(path: Path) -> Literal['whole', 'piece', 'empty', 'other']:
+    if _is_piece(start := _json_start(path)):
+        return 'piece'
+    # A long list of categories may come first, and fill the sample.
+    if any(mark in start for mark in _LABEL_MARKS) or (
+        b'"categories"' in start and path.stat().st_size > _BYTES_SAMPLED
+    ):
+        return 'whole'
+    return 'other' if start else 'empty'
 
 
-def _endings(file: Path) -> set[str]:
-    """A list names a label file by its stem, and CVAT's by its folder too."""
-    return {file.stem.casefold(), f'{file.parent.name}/{file.stem}'.casefold()}
+def _is_piece(start: bytes) -> bool:
+    """Whether a file seems to hold one image or video of BDD100K, or one task of Label Studio."""
+
+    def has(*keys: str) -> bool:
+        return all(f'"{key}"'.encode() in start for key in keys)
+
+    if has('images'):
+        return False
+    if has('labels') and (has('videoName') or has('video_name')):
+        return True
+    is_frame = has('frames', 'objects') or (has('name', 'labels') and not has('frames'))
+    return start.startswith(b'{') and (is_frame or has('data', 'result'))
 
 
-def _read_each(
-    reader: _Reader,
-    files: Sequence[Path],
-    finder: ImageFinder,
-    warnings: Sequence[str] = (),
-    counted: Sequence[Path] = (),
-) -> Reading:
-    return replace(reader(files, finder), warnings=warnings, sources=counted), files
+def _json_start(path: Path) -> bytes:
+    try:
+        with path.open('rb') as file:
+            return file.read(_BYTES_SAMPLED).replace(b'\0', b'').lstrip(b'\xef\xbb\xbf\xff\xfe \t\r\n')  # also UTF-16
+    except OSError as error:
+        raise InputError(f'Cannot read {path}: {error.strerror}.') from error
+
+
+def _all_of(is_format: Callable[[Any], bool], contents: Iterable[tuple[Path, Any]]) -> Iterator[tuple[Path, Any]]:
+    for file, content in contents:
+        if not is_format(content):
+            refuse_results(content, file)
+            raise _mixed_formats(file)
+        yield file, content
+
+
+def _mixed_formats(file: Path) -> InputError:
+    return InputError(f'The JSON files in {file.parent} are not all of one format. Name one, or move the others.')

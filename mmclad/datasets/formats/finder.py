@@ -1,10 +1,10 @@
-"""Finds the image that a label file names, also after the folder was moved or came from Windows."""
+"""Walks a data set's folders, and finds the image that a label file names, also if that was moved or renamed."""
 
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -52,6 +52,27 @@ def files_under(root: Path) -> Iterator[Path]:
 def images_under(root: Path) -> list[Path]:
     """The image files in a folder and below it, in a fixed order."""
     return [path for path in files_under(root) if path.suffix.lower() in IMAGE_SUFFIXES]
+
+
+def by_folder(files: Iterable[Path]) -> dict[str, list[Path]]:
+    """Group files by their folder as it is written, which is much quicker than by ``Path.parent``."""
+    groups = defaultdict(list)
+    for file in files:
+        groups[str(file).removesuffix(file.name)].append(file)
+    return groups
+
+
+def natural_order(path: Path) -> list[int | str]:
+    """A sort key that puts frame_9 before frame_10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r'([0-9]+)', str(path)))]
+
+
+def path_parts(path: Path) -> tuple[str, ...]:
+    """The parts of a path without letter case or the image's suffix, which exports change."""
+    parts = unicodedata.normalize('NFC', _decoded('/'.join(path.parts)).casefold()).split('/')
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        parts[-1] = parts[-1].rpartition('.')[0]
+    return tuple(parts)
 
 
 class ImageFinder:
@@ -156,14 +177,6 @@ class ImageFinder:
                 'Say which folder it means, with --images or img_dir.'
             )
         return best[0]
-
-
-def path_parts(path: Path) -> tuple[str, ...]:
-    """The parts of a path without letter case or the image's suffix, which exports change."""
-    parts = unicodedata.normalize('NFC', _decoded('/'.join(path.parts)).casefold()).split('/')
-    if path.suffix.lower() in IMAGE_SUFFIXES:
-        parts[-1] = parts[-1].rpartition('.')[0]
-    return tuple(parts)
 
 
 def _decoded(name: str) -> str:

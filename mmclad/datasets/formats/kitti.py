@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmclad.config.schema import normalize_name
+from mmclad.config.names import normalize_name
 from mmclad.datasets.formats.finder import ImageFinder
 from mmclad.datasets.formats.records import is_detector_score
 from mmclad.datasets.formats.shapes import Box, corner_box

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mmclad.config.names import normalize_name
-from mmclad.datasets.formats.finder import ImageFinder, images_under
+from mmclad.datasets.formats.finder import ImageFinder, images_under, natural_order
 from mmclad.datasets.formats.records import image_size, is_detector_score
 from mmclad.datasets.formats.shapes import Box, corner_box
 from mmclad.datasets.formats.text_files import is_class_list, parse_lines, read_class_list
 from mmclad.datasets.frames import Frame, FrameTable
-from mmclad.datasets.holdout import natural_order
 from mmclad.errors import InputError
 from mmclad.files import read_text
 

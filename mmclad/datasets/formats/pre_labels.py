@@ -1,4 +1,8 @@
-"""Tells a model's boxes from labels: the folder that ``select`` writes, and files of predictions."""
+"""Tells a model's boxes from labels: those that have a score, and the pre-labels of ``select`` that nobody reviewed.
+
+CVAT exports untouched boxes without their scores, so they are known by their coordinates. For that, a copy of each
+selection's boxes is kept in the user's cache, since an export may come back with its own images and other names.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -12,8 +16,7 @@ import numpy as np
 from mmclad.datasets.formats.coco import read_coco
 from mmclad.datasets.frames import FIRST_NAME, Frame, FrameTable
 from mmclad.errors import InputError, listing
-from mmclad.files import MAX_JSON_BYTES, read_bytes, write_bytes
-from mmclad.files.scratch import cache_folder
+from mmclad.files import MAX_JSON_BYTES, cache_folder, first_bytes, read_bytes, write_bytes
 
 IMAGES = 'images'
 ANNOTATIONS = 'annotations.json'
@@ -28,9 +31,38 @@ _SAME = 0.06
 _SAME_IF_NAMED_ALIKE = 1.01
 
 
-# MERGED: The folder that ``select`` writes, as readers of labels meet it: its boxes are no labels until they are reviewed.
-# MERGED: CVAT exports untouched boxes without their scores, so they are known by their coordinates. For that, a copy of each
-# MERGED: selection's boxes is kept in the user's cache, since an export may come back with its own images and other names.
+def check_labels(table: FrameTable, path: Path, is_reviewed: bool) -> list[str]:
+    """Refuse predictions and boxes that seem misplaced. Give the table's warnings, each with the file's name."""
+    if table.scored_boxes and not is_reviewed:
+        raise InputError(
+            f"{path} holds a detector's predictions, and not labels: {table.scored_boxes} of its boxes have a score. "
+            "They would pass that detector's mistakes off as the truth. Correct them in a labelling tool, and give its "
+            'export. If a person has checked them already, add --reviewed or set scenario.reviewed.'
+        )
+    if table.doubts and not is_reviewed:
+        raise InputError(
+            f'{path}: {table.doubts[0]} Correct the labels. To see them, run mmclad inspect with --reviewed --draw '
+            'DIR. If they are right, add --reviewed or set scenario.reviewed.'
+        )
+    if '' in table.classes and any(table.classes.index('') in frame.labels for frame in table.frames):
+        raise InputError(f'{path} has boxes of a class without a name. Give it one.')
+    if not is_reviewed:
+        _check_reviewed(table, path)
+    return [f'{path}: {warning}' for warning in (*table.warnings, *table.doubts)]
+
+
+def without_unreviewed(table: FrameTable) -> FrameTable:
+    """The table without the images that still have just their pre-labels. If all do, ``check_labels`` refuses it."""
+    untouched = set() if table.scored_boxes else set(_untouched(table))
+    frames = [frame for frame in table.frames if frame not in untouched]
+    if not untouched or not any(len(frame.boxes) for frame in frames):
+        return table
+    names = listing(sorted(frame.path.name for frame in untouched), 3)
+    note = (
+        f'{len(untouched)} images still have just their pre-labels, and are left out: {names}. If a person found '
+        'them right, add --reviewed.'
+    )
+    return replace(table, frames=frames, warnings=[*table.warnings, note])
 
 
 def without_tool_files(files: Sequence[Path]) -> list[Path]:
@@ -40,11 +72,8 @@ def without_tool_files(files: Sequence[Path]) -> list[Path]:
 
 def is_pre_labels(file: Path) -> bool:
     """Whether a file is the COCO JSON of ``select``, and nobody has taken its scores out."""
-    if file.name != ANNOTATIONS or not file.is_file():
+    if file.name != ANNOTATIONS or not file.is_file() or DESCRIPTION.encode() not in first_bytes(file, 200):
         return False
-    with file.open('rb') as opened:
-        if DESCRIPTION.encode() not in opened.read(200):
-            return False
     content = read_bytes(file, MAX_JSON_BYTES)
     return b'"score"' in content or b'"bbox"' not in content
 
@@ -63,7 +92,7 @@ def remember(annotations: Path) -> None:
         ) from error
 
 
-def check_reviewed(table: FrameTable, path: Path) -> None:
+def _check_reviewed(table: FrameTable, path: Path) -> None:
     """Refuse an export that only repeats pre-labels."""
     if (untouched := _untouched(table)) and len(untouched) == sum(bool(len(frame.boxes)) for frame in table.frames):
         raise InputError(
@@ -71,20 +100,6 @@ def check_reviewed(table: FrameTable, path: Path) -> None:
             'have reviewed them. Correct them in the labelling tool, save, and export again. If a person has checked '
             'them all, add --reviewed or set scenario.reviewed.'
         )
-
-
-def without_unreviewed(table: FrameTable) -> FrameTable:
-    """The table without the images that still have just their pre-labels. If all do, ``check_reviewed`` refuses it."""
-    untouched = set() if table.scored_boxes else set(_untouched(table))
-    frames = [frame for frame in table.frames if frame not in untouched]
-    if not untouched or not any(len(frame.boxes) for frame in frames):
-        return table
-    names = listing(sorted(frame.path.name for frame in untouched), 3)
-    note = (
-        f'{len(untouched)} images still have just their pre-labels, and are left out: {names}. If a person found '
-        'them right, add --reviewed.'
-    )
-    return replace(table, frames=frames, warnings=[*table.warnings, note])
 
 
 def _copies() -> Path:
@@ -135,23 +150,3 @@ def _is_same(frame: Frame, classes: Sequence[str], other: Frame, other_classes: 
     names = np.char.lower(classes)[frame.labels]
     other_names = np.char.lower(other_classes)[other.labels]
     return bool((is_near & (names[:, None] == other_names)).any(1).all())
-
-
-def check_labels(table: FrameTable, path: Path, is_reviewed: bool) -> list[str]:
-    """Refuse predictions and boxes that seem misplaced. Give the table's warnings, each with the file's name."""
-    if table.scored_boxes and not is_reviewed:
-        raise InputError(
-            f"{path} holds a detector's predictions, and not labels: {table.scored_boxes} of its boxes have a score. "
-            "They would pass that detector's mistakes off as the truth. Correct them in a labelling tool, and give its "
-            'export. If a person has checked them already, add --reviewed or set scenario.reviewed.'
-        )
-    if table.doubts and not is_reviewed:
-        raise InputError(
-            f'{path}: {table.doubts[0]} Correct the labels. To see them, run mmclad inspect with --reviewed --draw '
-            'DIR. If they are right, add --reviewed or set scenario.reviewed.'
-        )
-    if '' in table.classes and any(table.classes.index('') in frame.labels for frame in table.frames):
-        raise InputError(f'{path} has boxes of a class without a name. Give it one.')
-    if not is_reviewed:
-        check_reviewed(table, path)
-    return [f'{path}: {warning}' for warning in (*table.warnings, *table.doubts)]

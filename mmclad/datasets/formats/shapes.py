@@ -24,8 +24,8 @@ def polygon_box(points: Any) -> Box:
         corners = np.empty((0, 2))
     if not corners.size or not np.isfinite(corners).all():
         raise ValueError('its polygon is not a list of x and y')
-    (left, top) = corners.min(axis=0).tolist()
-    (right, bottom) = corners.max(axis=0).tolist()
+    left, top = corners.min(axis=0).tolist()
+    right, bottom = corners.max(axis=0).tolist()
     return left, top, right - left, bottom - top
 
 
@@ -42,8 +42,8 @@ def cos_sin(degrees: Any) -> tuple[float, float]:
 
 def turned_box(box: Sequence[float], degrees: Any) -> Box:
     """The box around a rectangle that is turned about its centre."""
-    (x, y, width, height) = box
-    (cos, sin) = map(abs, cos_sin(degrees))
+    x, y, width, height = box
+    cos, sin = map(abs, cos_sin(degrees))
     across = width * cos + height * sin
     down = width * sin + height * cos
     return x + (width - across) / 2, y + (height - down) / 2, across, down
@@ -92,7 +92,7 @@ def mask_box(rle: Mapping[str, Any]) -> Box:
     from pycocotools import mask  # few files need it
 
     try:
-        (height, width) = map(int, rle['size'])
+        height, width = map(int, rle['size'])
         counts = rle['counts']
         if min(height, width) < 1 or (isinstance(counts, list) and sum(counts) != height * width):
             raise ValueError

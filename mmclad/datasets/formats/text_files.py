@@ -1,17 +1,18 @@
-"""The text files of a data set: rows of labels, lists of images, and lists of classes."""
+"""The text files of a data set: rows of labels, lists of images or classes, and YAML."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from mmclad.config.schema import SplitName, tidy_name
-from mmclad.datasets.formats.finder import split_named
+import yaml
+
+from mmclad.config.names import SplitName, tidy_name
+from mmclad.datasets.formats.finder import by_folder, split_named
 from mmclad.datasets.images import IMAGE_SUFFIXES
 from mmclad.errors import InputError
-from mmclad.files import read_text
+from mmclad.files import first_bytes, read_text
 
 Parsed = TypeVar('Parsed')
 
@@ -19,6 +20,8 @@ _CLASS_LISTS = ('classes.txt', 'labels.txt')
 _NOTES = re.compile(r'(readme|licen[cs]e)\.', re.IGNORECASE)
 _NUMBERED = re.compile(r'(\d+)\s*[\s:,=]\s*(\S.*)')
 _ROW = re.compile(r'\d+(\s+[-\d.e]+){4}')
+# Text that is pasted from a web page has these, and YAML takes them for letters.
+_ODD_SPACE = re.compile('[\u00a0\u2000-\u200a\u202f\u205f\u3000]')
 _FILES_SAMPLED = 5
 _BYTES_SAMPLED = 2**14
 
@@ -38,6 +41,14 @@ def parse_lines(path: Path, parse: Callable[[str], Parsed]) -> list[Parsed]:
             except ValueError as error:
                 raise InputError(f'{path}, line {number}: {error}. The line is "{line:.80}".') from error
     return rows
+
+
+def read_yaml(path: Path, loader: type[yaml.BaseLoader] = yaml.BaseLoader) -> Any:
+    """Parse a YAML file. Every value is text, or the class "no" would be False."""
+    try:
+        return yaml.load(_ODD_SPACE.sub(' ', read_text(path)), loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f'{path} is not valid YAML: {" ".join(str(error).split())}') from error
 
 
 def is_class_list(path: Path) -> bool:
@@ -82,11 +93,8 @@ def may_hold_rows(path: Path) -> bool:
 
 def files_of_rows(texts: Sequence[Path], parse: Callable[[str], object]) -> list[Path]:
     """The text files of each folder in which one of the first few starts with a row that ``parse`` takes."""
-    by_folder = defaultdict(list)
-    for file in texts:
-        by_folder[str(file).removesuffix(file.name)].append(file)
     found: list[Path] = []
-    for files in by_folder.values():
+    for files in by_folder(texts).values():
         starts = filter(None, map(_first_line, filter(may_hold_rows, files)))
         if any(_parses(line, parse) for line in islice(starts, _FILES_SAMPLED)):
             found += filter(may_hold_rows, files)
@@ -94,11 +102,8 @@ def files_of_rows(texts: Sequence[Path], parse: Callable[[str], object]) -> list
 
 
 def _first_line(path: Path) -> str:
-    try:
-        with path.open(encoding='utf-8-sig', errors='replace') as file:
-            lines = map(str.strip, file.read(_BYTES_SAMPLED).replace('\0', '').replace('\ufffd', '').splitlines())
-    except OSError:
-        return ''
+    text = first_bytes(path, _BYTES_SAMPLED).decode('utf-8-sig', errors='ignore')
+    lines = map(str.strip, text.replace('\0', '').splitlines())  # also UTF-16
     return next((line for line in lines if line and line[0] != '#'), '')
 
 

@@ -10,13 +10,13 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from mmclad.config.schema import normalize_name
+from mmclad.config.names import normalize_name
 from mmclad.datasets.formats.finder import ImageFinder
 from mmclad.datasets.formats.records import image_size, is_detector_score, is_set
 from mmclad.datasets.formats.shapes import Box, corner_box, polygon_box, turned_box
 from mmclad.datasets.frames import Frame, FrameTable
 from mmclad.errors import InputError
-from mmclad.files import read_bytes
+from mmclad.files import first_bytes, read_bytes
 
 _CORNERS = ('xmin', 'ymin', 'xmax', 'ymax')
 _TURNED = ('cx', 'cy', 'w', 'h', 'angle')  # roLabelImg's robndbox, in radians
@@ -73,12 +73,7 @@ def parse_xml(path: Path) -> Element:
 
 def root_tag(path: Path) -> str:
     """The first tag of an XML file, which tells its format without parsing it."""
-    try:
-        with path.open('rb') as file:
-            start = file.read(_BYTES_SAMPLED).replace(b'\0', b'')  # also UTF-16
-    except OSError:
-        return ''
-    match = _FIRST_TAG.search(start)
+    match = _FIRST_TAG.search(first_bytes(path, _BYTES_SAMPLED).replace(b'\0', b''))  # also UTF-16
     return match[1].decode().lower() if match else ''
 
 
