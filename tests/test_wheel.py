@@ -5,6 +5,7 @@ import pytest
 from support import REPOSITORY, finish, read, start
 
 
+@pytest.mark.slow
 def test_a_wheel_trains_from_its_packaged_configs(scenes, tmp_path):
     builders = pytest.importorskip('hatchling.builders.wheel')
     (wheel,) = builders.WheelBuilder(str(REPOSITORY)).build(directory=str(tmp_path), versions=['standard'])

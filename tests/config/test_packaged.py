@@ -2,6 +2,7 @@ from contextlib import suppress
 
 import pytest
 from mmengine.registry import init_default_scope
+from support import REPOSITORY
 
 from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import load_experiment
@@ -13,7 +14,10 @@ from mmclad.models.building import ModelBuilder
 from mmclad.models.pretrained import pretraining_of
 
 FOLDERS = ('clad_d', 'bdd_mini', 'bdd100k', 'demo', 'own')
-NAMES = sorted(f'{folder}/{path.stem}' for folder in FOLDERS for path in (PACKAGED_CONFIGS / folder).glob('*.py'))
+CONFIGS = [
+    *(path for folder in FOLDERS for path in sorted(PACKAGED_CONFIGS.glob(f'{folder}/*.py'))),
+    *sorted(REPOSITORY.glob('ablations/bdd_mini/*.py')),
+]
 
 
 def rules_of(name, **options):
@@ -26,13 +30,14 @@ def rules_of(name, **options):
     return challenge_rules(methods, pretraining, plan.broken_rules)
 
 
-@pytest.mark.parametrize('name', NAMES)
-def test_each_recipe_builds_and_says_whether_it_keeps_the_rules(name):
+@pytest.mark.slow
+@pytest.mark.parametrize('path', CONFIGS, ids=lambda path: f'{path.parent.name}/{path.stem}')
+def test_each_config_builds_and_says_whether_it_keeps_the_rules(path):
     init_default_scope('mmdet')
-    has_footage = any(task.unlabelled for task in load_experiment(name).settings.scenario.tasks)
-    assert has_footage or 'unlabelled' not in name
-    assert rules_of(name)['kept'] == ('joint' not in name and not has_footage)
-    experiment = load_experiment(name)
+    experiment = load_experiment(path)
+    has_footage = any(task.unlabelled for task in experiment.settings.scenario.tasks)
+    assert has_footage or 'unlabelled' not in path.stem or path.stem == 'unlabelled_all_labels'
+    assert rules_of(path)['kept'] == ('joint' not in path.stem and not has_footage)
     assert ModelBuilder.of(detection_methods(experiment)[1]).architecture().with_rpn
 
 

@@ -1,6 +1,7 @@
 """Labels that could be read as something else: predictions, shifted classes, other units, other images."""
 
 import json
+import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -309,8 +310,14 @@ def test_inspect_tells_of_a_held_out_copy(mmclad, tmp_path):
 
 def test_each_header_is_read_once(mmclad, tmp_path, monkeypatch):
     roots = [put(tmp_path / format_, five_cars(format_)) for format_ in FORMATS]
-    opened, real = [], images._plain_jpeg_size
-    monkeypatch.setattr(images, '_plain_jpeg_size', lambda path: opened.append(path) or real(path))
+    opened, real = [], images.Image.open
+
+    def open_for_header(path):
+        if sys._getframe(1).f_code is images.read_header.__code__:
+            opened.append(path)
+        return real(path)
+
+    monkeypatch.setattr(images.Image, 'open', open_for_header)
     for root in roots:
         mmclad('inspect', '--data', root)
     assert len(opened) == len(set(opened)) == 5 * len(FORMATS)

@@ -55,6 +55,7 @@ def leftovers(root):
     return [name for place in ('tmp', 'out', 'cache/mmclad/archives') for name in os.listdir(root / place)]  # noqa: PTH208
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('number', [signal.SIGHUP, signal.SIGKILL])
 def test_frames_go_with_a_process_whose_whole_group_is_killed(root, number):
     process, _ = holder(root)
@@ -66,6 +67,7 @@ def test_frames_go_with_a_process_whose_whole_group_is_killed(root, number):
     assert not leftovers(root)
 
 
+@pytest.mark.slow
 def test_any_command_removes_what_the_dead_left_and_nothing_of_the_living(root, refused):
     process, watchers = holder(root)
     with command_scope():

@@ -49,6 +49,7 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_first_task_is_trained_once_and_a_second_call_trains_nothing(mmclad, refused, scenes, started, tmp_path):
     # Temperature changes the model, so its first task serves no other run, although it is named first.
     tempered = config(tmp_path, 'tempered.py', f"_base_ = {QUICK!r}\nmethods = [dict(type='Temperature')]")
@@ -75,6 +76,7 @@ def test_a_first_task_is_trained_once_and_a_second_call_trains_nothing(mmclad, r
     assert 'lr: 0.003 -> 0.1' in refused(*sweep, f'{RATE}=0.1')
 
 
+@pytest.mark.slow
 def test_a_grid_is_judged_on_val_and_a_failed_run_stops_no_other(mmclad, drives, started, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / '=a&b_<i>.py').write_text("_base_ = 'mmclad::demo_c/finetune.py'")
@@ -180,6 +182,7 @@ shutil.copytree(sys.argv[1], run, dirs_exist_ok=True)
 """
 
 
+@pytest.mark.slow
 def test_submitit_requeues_a_run_that_saved_and_loads_no_old_pickle(
     mmclad, scenes, finished_run, tmp_path, monkeypatch
 ):
@@ -242,6 +245,7 @@ class Swept(Method):
 """
 
 
+@pytest.mark.slow
 def test_old_results_are_not_served_for_new_code_or_labels(mmclad, refused, own_scenes, started, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     config(tmp_path, 'method.py', OWN_METHOD)

@@ -2,8 +2,7 @@ import re
 
 import pytest
 
-from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
-from mmclad.config.experiment import load_experiment
+from mmclad.config.experiment import find_config, load_experiment
 from tools.results import PROVENANCE, ROOT, append_row, pages, read_rows, remade
 
 
@@ -19,13 +18,17 @@ def test_every_row_says_how_it_was_measured(path):
         assert None not in (*row, *row.values()), 'a row is longer or shorter than the header'
         assert all(row[name] for name in PROVENANCE)
         assert re.fullmatch('[0-9a-f]{7,40}', row['commit'])
+    for config in {
+        name for row in read_rows(path) for name in re.findall(r'mmclad train ([\w/.]+/[\w.]+) ', row['command'])
+    }:
+        assert (ROOT / config).is_file() or find_config(config)
 
 
-@pytest.mark.parametrize('name', sorted(path.stem for path in PACKAGED_CONFIGS.glob('bdd_mini_c_frozen/*.py')))
-def test_a_tuned_rival_has_the_settings_that_won_on_val(name):
-    trials = [row for row in read_rows(ROOT / 'results' / 'classification_search.csv') if row['config'] == name]
+@pytest.mark.parametrize('path', sorted(ROOT.glob('ablations/bdd_mini_c_frozen/*.py')), ids=lambda path: path.stem)
+def test_a_tuned_rival_has_the_settings_that_won_on_val(path):
+    trials = [row for row in read_rows(ROOT / 'results' / 'classification_search.csv') if row['config'] == path.stem]
     winner = max(trials, key=lambda row: float(row['amca'] or 0))
-    config = load_experiment(f'bdd_mini_c_frozen/{name}').as_config()
+    config = load_experiment(path).as_config()
     assert (config.model.frozen, config.model.input_size) == (winner['learns'] == 'head', int(winner['input_size']))
     assert not winner['lr'] or config.optim_wrapper.optimizer.lr == float(winner['lr'])
     for setting in winner['other'].split():

@@ -1,5 +1,9 @@
 # C1 on bdd_mini_c/best's frozen backbone, with the settings that won on val.
-_base_ = ['../_base_/scenarios/bdd_mini_c.py', '../_base_/models/classifier_b0.py', '../_base_/schedules/online.py']
+_base_ = [
+    'mmclad::_base_/scenarios/bdd_mini_c.py',
+    'mmclad::_base_/models/classifier_b0.py',
+    'mmclad::_base_/schedules/online.py',
+]
 
 model = dict(input_size=128)
 methods = [dict(type='ClassReservoirs', per_class=100, per_batch=5), dict(type='Mirror'), dict(type='CWR')]

@@ -1,6 +1,10 @@
 # C3 on bdd_mini_c/best's frozen backbone, with the settings that won on val.
 # It has no augmentations, so that a crop always has the same features.
-_base_ = ['../_base_/scenarios/bdd_mini_c.py', '../_base_/models/classifier_b0.py', '../_base_/schedules/online_c3.py']
+_base_ = [
+    'mmclad::_base_/scenarios/bdd_mini_c.py',
+    'mmclad::_base_/models/classifier_b0.py',
+    'mmclad::_base_/schedules/online_c3.py',
+]
 
 methods = [
     dict(type='UncertaintyMemory', per_batch=6, admitted=5, views=1, balanced=True),

@@ -1,5 +1,5 @@
 # Ridge regression on central bands of a frozen ResNet-18's second and third stages. It stores no image.
-_base_ = 'finetune.py'
+_base_ = 'mmclad::bdd_mini_c/finetune.py'
 
 # An object stands in the middle of its crop, and a rider differs from a person by what is below.
 model = dict(

@@ -1,5 +1,9 @@
 # Oversampling on bdd_mini_c/best's frozen backbone, with the settings that won on val.
-_base_ = ['../_base_/scenarios/bdd_mini_c.py', '../_base_/models/classifier_b0.py', '../_base_/schedules/online.py']
+_base_ = [
+    'mmclad::_base_/scenarios/bdd_mini_c.py',
+    'mmclad::_base_/models/classifier_b0.py',
+    'mmclad::_base_/schedules/online.py',
+]
 
 methods = [dict(type='Oversampling', capacity=1000)]
 optim_wrapper = dict(optimizer=dict(lr=0.003))

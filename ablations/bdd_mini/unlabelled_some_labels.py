@@ -1,5 +1,5 @@
 # The recipe, with labels for some of the night frames. tools/label_picks.py writes those to picked.json.
-_base_ = 'unlabelled.py'
+_base_ = 'mmclad::bdd_mini/unlabelled.py'
 
 _city, _night = _base_.scenario.tasks
 _picked = dict(ann_file='../night-pool/picked.json', img_dir='../night-pool/images')

@@ -1,4 +1,4 @@
 # The recipe, after a first stage that adapts the backbone.
-_base_ = 'unlabelled.py'
+_base_ = 'mmclad::bdd_mini/unlabelled.py'
 
 methods = [*_base_.methods[:2], dict(type='DomainPretraining'), *_base_.methods[2:]]

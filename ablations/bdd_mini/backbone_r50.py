@@ -1,5 +1,5 @@
 # Plain fine-tuning from city to night, small enough to compare two large backbones on one CPU core.
-_base_ = 'finetune.py'
+_base_ = 'mmclad::bdd_mini/finetune.py'
 
 scenario = dict(order=['city', 'night'])
 model = dict(backbone=dict(depth=50, init_cfg=dict(checkpoint='hf://timm/resnet50.a1_in1k')))
