@@ -15,7 +15,7 @@ from mmclad.config.schema import StreamSpec
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.images import open_rgb, read_header
 from mmclad.errors import InputError, listing
-from mmclad.files import atomic_writer, portable_path, scratch, writing_to
+from mmclad.files import atomic_writer, cache_folder, writing_to
 
 Square = tuple[int, int, int, int]  # left, top, right and bottom
 CACHE_FORMAT = 1
@@ -55,11 +55,6 @@ def crops_of(frame: Frame, spec: StreamSpec, domain: str) -> Iterator[Crop]:
         yield Crop(frame.path, square_around(box, size, spec.margin), label, domain)
 
 
-def cache_folder(spec: StreamSpec) -> Path:
-    """Where the crops are kept."""
-    return portable_path(spec.cache_dir) if spec.cache_dir else scratch.cache_folder('crops')
-
-
 class CropImages:
     """The pixels of a list of crops, mapped from disk.
 
@@ -69,7 +64,7 @@ class CropImages:
 
     def __init__(self, crops: Sequence[Crop], spec: StreamSpec, on_frames: Callable[[int], None] | None = None) -> None:
         self._size = spec.size
-        self._folder = cache_folder(spec)
+        self._folder = cache_folder('crops', spec.cache_dir)
         by_frame: dict[Path, list[int]] = defaultdict(list)
         for index, crop in enumerate(crops):
             by_frame[crop.image].append(index)

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from mmclad.classification.classifier import Classifier
 from mmclad.classification.crops import Crop, CropImages
 from mmclad.classification.methods import Step, StreamBatch, StreamMethod, StreamRun
-from mmclad.classification.methods.base import Ledger, Sample, images_of
+from mmclad.classification.methods.base import Sample, SampleTracker
 from mmclad.config.schema import Rule
 from mmclad.engine.method_set import own_parameters, set_up_methods
 from mmclad.engine.runner import StepLoop, diverged
@@ -34,85 +34,6 @@ MOST_HELD = 1000
 MOST_PARAMETERS = 25_557_032 * 105 // 100  # ResNet-50's, and a twentieth
 _ALLOWED_PRETRAINING = ('none', 'imagenet-1k')
 _VIEWS_AT_ONCE = 64
-
-
-# MERGED: Enforces CLAD-C's rules, and says which a run kept. Order and look-ahead need no check: the loop leaves no way.
-
-
-class Rules:
-    """Refuses a breach of any rule that is not ``lifted``. ``broken`` has those that the plan itself breaks."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        methods: Sequence[StreamMethod],
-        batch_size: int,
-        pretraining: str | None,
-        broken: Mapping[Rule, str],
-        lifted: list[Rule],
-    ) -> None:
-        self._model = model
-        self._methods = methods
-        self._pretraining = pretraining
-        self._lifted = lifted
-        self._broken: dict[Rule, str] = {}
-        self.most_held = self.most_parameters = 0
-
-        for rule, how in broken.items():
-            self._breach(rule, how)
-        if batch_size > MOST_NEW:
-            self._breach('batch_size', f'it takes {batch_size} new samples a batch, over {MOST_NEW}')
-        if (memory := sum(method.memory_size for method in methods)) > MOST_HELD:
-            self._breach('memory', f'its methods hold up to {memory} samples, over {MOST_HELD}')
-        self.count_parameters()
-
-    @property
-    def tolerated(self) -> float:
-        """The count of held samples past which it matters that it is exact."""
-        return math.inf if 'memory' in self._lifted else MOST_HELD
-
-    def note_held(self, count: int) -> None:
-        """Take note of how many samples the methods hold now."""
-        self.most_held = max(self.most_held, count)
-        if self.most_held > MOST_HELD:
-            self._breach('memory', f'its methods hold {self.most_held} samples, over {MOST_HELD}')
-
-    def count_parameters(self) -> None:
-        """The model's, and all numbers that the methods keep beside samples, such as a teacher's."""
-        states = tree_leaves([method.state_dict() for method in self._methods])
-        count = sum(leaf.numel() for leaf in (*self._model.parameters(), *states) if isinstance(leaf, Tensor))
-        self.most_parameters = max(self.most_parameters, count)
-        if self.most_parameters > MOST_PARAMETERS:
-            self._breach('parameters', f'it keeps {self.most_parameters:,} parameters, over {MOST_PARAMETERS:,}')
-
-    def verdict(self) -> dict[str, Any]:
-        """The ``rules`` of the results."""
-        return dict(
-            rules_verdict(list(self._broken.values()), self._pretraining, _ALLOWED_PRETRAINING),
-            lifted=self._lifted,
-            memory=self.most_held,
-            parameters=self.most_parameters,
-            uses_boundaries=any(method.uses_boundaries for method in self._methods),
-        )
-
-    def _breach(self, rule: Rule, how: str) -> None:
-        if rule not in self._lifted:
-            raise InputError(
-                f"The run breaks a rule of CLAD-C: {how}. To do so on purpose, add '{rule}' to stream.lift."
-            )
-        self._broken[rule] = how
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Within the block the model is in eval mode, and no gradients are kept."""
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(was_training)
 
 
 class StreamLearner(nn.Module):
@@ -180,7 +101,7 @@ class StreamLearner(nn.Module):
         return terms
 
     def _augmented(self, samples: list[Sample]) -> Tensor:
-        crops = images_of(samples)
+        crops = torch.stack([sample.image for sample in samples])
         with as_input_error('augmentations'):
             for augment in self._augmentations:
                 crops = torch.stack([augment(crop) for crop in crops])  # one by one, so that each gets its own draw
@@ -258,15 +179,85 @@ class Arrivals:
         ]
 
 
+class Rules:
+    """Refuses a breach of any of CLAD-C's rules that is not ``lifted``, and says which the run kept.
+
+    ``broken`` has those that the plan itself breaks. Looking ahead needs no check, since the loop leaves no way.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        methods: Sequence[StreamMethod],
+        batch_size: int,
+        pretraining: str | None,
+        broken: Mapping[Rule, str],
+        lifted: list[Rule],
+    ) -> None:
+        self._model = model
+        self._methods = methods
+        self._pretraining = pretraining
+        self._lifted = lifted
+        self._broken: dict[Rule, str] = {}
+        self.most_held = 0
+        self.most_parameters = 0
+
+        for rule, how in broken.items():
+            self._breach(rule, how)
+        if batch_size > MOST_NEW:
+            self._breach('batch_size', f'it takes {batch_size} new samples a batch, over {MOST_NEW}')
+        if (memory := sum(method.memory_size for method in methods)) > MOST_HELD:
+            self._breach('memory', f'its methods hold up to {memory} samples, over {MOST_HELD}')
+        self.count_parameters()
+
+    @property
+    def tolerated(self) -> float:
+        """The count of held samples past which it matters that it is exact."""
+        return math.inf if 'memory' in self._lifted else MOST_HELD
+
+    def note_held(self, count: int) -> None:
+        """Take note of how many samples the methods hold now."""
+        self.most_held = max(self.most_held, count)
+        if self.most_held > MOST_HELD:
+            self._breach('memory', f'its methods hold {self.most_held} samples, over {MOST_HELD}')
+
+    def count_parameters(self) -> None:
+        """The model's, and all numbers that the methods keep beside samples, such as a teacher's."""
+        states = tree_leaves([method.state_dict() for method in self._methods])
+        count = sum(leaf.numel() for leaf in (*self._model.parameters(), *states) if isinstance(leaf, Tensor))
+        self.most_parameters = max(self.most_parameters, count)
+        if self.most_parameters > MOST_PARAMETERS:
+            self._breach('parameters', f'it keeps {self.most_parameters:,} parameters, over {MOST_PARAMETERS:,}')
+
+    def verdict(self) -> dict[str, Any]:
+        """The ``rules`` of the results."""
+        return dict(
+            rules_verdict(list(self._broken.values()), self._pretraining, _ALLOWED_PRETRAINING),
+            lifted=self._lifted,
+            memory=self.most_held,
+            parameters=self.most_parameters,
+            uses_boundaries=any(method.uses_boundaries for method in self._methods),
+        )
+
+    def _breach(self, rule: Rule, how: str) -> None:
+        if rule not in self._lifted:
+            raise InputError(
+                f"The run breaks a rule of CLAD-C: {how}. To do so on purpose, add '{rule}' to stream.lift."
+            )
+        self._broken[rule] = how
+
+
 @LOOPS.register_module()
 class StreamLoop(StepLoop):
     """An iteration is one batch of the stream, however many optimizer steps the methods take on it."""
 
-    def __init__(self, runner: Runner, dataloader: Arrivals, first_step: int, ledger: Ledger, rules: Rules) -> None:
+    def __init__(
+        self, runner: Runner, dataloader: Arrivals, first_step: int, tracker: SampleTracker, rules: Rules
+    ) -> None:
         super().__init__(runner, dataloader, first_step, len(dataloader), epoch_length=len(dataloader))
         self.steps_taken = 0  # on the latest batch
         self._arrivals = dataloader
-        self._ledger = ledger
+        self._tracker = tracker
         self._rules = rules
 
     def run_step(self) -> None:
@@ -274,16 +265,16 @@ class StreamLoop(StepLoop):
         runner.call_hook('before_train_iter', batch_idx=self.iter)
         reseed(derive_seed(runner.seed, 'batch', self.iter))
         outputs = self._learn_batch(runner.model)
-        self._rules.note_held(self._ledger.count(self._rules.tolerated))
+        self._rules.note_held(self._tracker.count(self._rules.tolerated))
         runner.call_hook('after_train_iter', batch_idx=self.iter, outputs=outputs)
 
     def _learn_batch(self, learner: StreamLearner) -> dict[str, float]:
         """When this returns, only methods still refer to the batch's samples."""
-        arrived = list(map(self._ledger.issue, self._arrivals.batch(self.iter)))
+        arrived = list(map(self._tracker.track, self._arrivals.batch(self.iter)))
         steps = learner.plan(arrived)
         self.steps_taken = len(steps)
         if len(steps) > 1:  # a batch that outlives a step is held too
-            self._rules.note_held(self._ledger.count(self._rules.tolerated))
+            self._rules.note_held(self._tracker.count(self._rules.tolerated))
         outputs: dict[str, float] = defaultdict(float, loss=0)
         for step in steps:
             for name, value in learner.train_step(step, self.iter, self.runner.optim_wrapper).items():
@@ -293,3 +284,15 @@ class StreamLoop(StepLoop):
         for method in learner.methods:
             method.remember(list(arrived))
         return outputs
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Within the block the model is in eval mode, and no gradients are kept."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)

@@ -7,7 +7,8 @@ from datetime import datetime
 from pathlib import Path
 
 from mmclad.classification.crops import Crop, crops_of
-from mmclad.config.schema import HeldOutSpec, Settings, SplitName, TaskSpec, normalize_name
+from mmclad.config.names import SplitName, normalize_name
+from mmclad.config.schema import HeldOutSpec, Settings, TaskSpec
 from mmclad.datasets.formats.coco import coco_table
 from mmclad.datasets.formats.finder import ImageFinder
 from mmclad.datasets.formats.label_set import LabelSet
@@ -28,34 +29,6 @@ _REPAIRS = dict(
     time={'145960': '150000', '102360': '102400', '1221831': '122131', '1420214': '142021', '1111523': '111152'},
 )
 _SPELLINGS = dict(date=('%Y%m%d', '%Y-%m-%d', '%Y/%m/%d', '%Y.%m.%d'), time=('%H%M%S', '%H:%M:%S', '%H:%M'))
-
-
-def with_timestamp(frame: Frame, source: Path) -> Frame:
-    """The frame with its date as 20191111 and its time as 093000, where it has them."""
-    fields = {key: _tidy(frame, key, source) for key in _SPELLINGS if frame.attributes.get(key) not in (None, '')}
-    return replace(frame, attributes={**frame.attributes, **fields})
-
-
-def _tidy(frame: Frame, key: str, source: Path) -> str:
-    written = str(frame.attributes[key]).strip()
-    text = _REPAIRS[key].get(written, written)
-    if text.isdecimal() and isinstance(frame.attributes[key], int):
-        text = text.zfill(6)  # as a number, a time has lost its leading zeros
-    for spelling in _SPELLINGS[key]:
-        try:
-            return datetime.strptime(text, spelling).strftime(_SPELLINGS[key][0])
-        except ValueError:
-            continue
-    example = dict(date='2019-11-17', time='09:30:00')[key]
-    raise InputError(f'{source}: the {key} of {frame.path.name} is "{written}". Write it as {example}.')
-
-
-def time_order(frame: Frame) -> tuple[str, str, list[str]]:
-    """A sort key by date and time, then by the numbers in the old file name, compared as text like CLAD-C does."""
-    if absent := [key for key in _SPELLINGS if not frame.attributes.get(key)]:
-        raise InputError(f'{frame.path.name} has no {absent[0]}. {WHERE_TO_GET_THEM}')
-    old_name = portable_path(str(frame.attributes.get('file_name_old', ''))).name
-    return frame.attributes['date'], frame.attributes['time'], re.findall(r'\d+', old_name)[:2]
 
 
 class Stream(Scenario):
@@ -150,6 +123,41 @@ class Stream(Scenario):
         return table, digest
 
 
+def check_no_shared_crop(segments: Iterable[Sequence[Crop]], held_out: Sequence[Crop]) -> None:
+    """Refuse an image that gives both training and held-out crops."""
+    trained = {crop.image.resolve() for segment in segments for crop in segment}
+    if shared := next((crop.image for crop in held_out if crop.image.resolve() in trained), None):
+        raise InputError(f'The image {shared} is both in the stream and held out. Take it out of one.')
+
+
+def with_timestamp(frame: Frame, source: Path) -> Frame:
+    """The frame with its date as 20191111 and its time as 093000, where it has them."""
+    fields = {key: _tidy(frame, key, source) for key in _SPELLINGS if frame.attributes.get(key) not in (None, '')}
+    return replace(frame, attributes={**frame.attributes, **fields})
+
+
+def time_order(frame: Frame) -> tuple[str, str, list[str]]:
+    """A sort key by date and time, then by the numbers in the old file name, compared as text like CLAD-C does."""
+    if absent := [key for key in _SPELLINGS if not frame.attributes.get(key)]:
+        raise InputError(f'{frame.path.name} has no {absent[0]}. {WHERE_TO_GET_THEM}')
+    old_name = portable_path(str(frame.attributes.get('file_name_old', ''))).name
+    return frame.attributes['date'], frame.attributes['time'], re.findall(r'\d+', old_name)[:2]
+
+
+def _tidy(frame: Frame, key: str, source: Path) -> str:
+    written = str(frame.attributes[key]).strip()
+    text = _REPAIRS[key].get(written, written)
+    if text.isdecimal() and isinstance(frame.attributes[key], int):
+        text = text.zfill(6)  # as a number, a time has lost its leading zeros
+    for spelling in _SPELLINGS[key]:
+        try:
+            return datetime.strptime(text, spelling).strftime(_SPELLINGS[key][0])
+        except ValueError:
+            continue
+    example = dict(date='2019-11-17', time='09:30:00')[key]
+    raise InputError(f'{source}: the {key} of {frame.path.name} is "{written}". Write it as {example}.')
+
+
 def _flagged_boxes(path: Path, flag: str, finder: ImageFinder) -> FrameTable:
     """A COCO file, with only the boxes whose ``flag`` is not 0."""
     content = read_json(path)
@@ -159,10 +167,3 @@ def _flagged_boxes(path: Path, flag: str, finder: ImageFinder) -> FrameTable:
             raise InputError(f'The boxes in {path} have no "{flag}". {WHERE_TO_GET_THEM}')
         content['annotations'] = [box for box, value in zip(boxes.records, boxes.numbers(flag), strict=True) if value]
     return fitted(coco_table(content, path, finder), path)
-
-
-def check_no_shared_crop(segments: Iterable[Sequence[Crop]], held_out: Sequence[Crop]) -> None:
-    """Refuse an image that gives both training and held-out crops."""
-    trained = {crop.image.resolve() for segment in segments for crop in segment}
-    if shared := next((crop.image for crop in held_out if crop.image.resolve() in trained), None):
-        raise InputError(f'The image {shared} is both in the stream and held out. Take it out of one.')

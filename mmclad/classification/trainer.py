@@ -18,10 +18,11 @@ from mmclad.classification.classifier import Classifier
 from mmclad.classification.crops import Crop, CropImages, check_frames
 from mmclad.classification.learner import Arrivals, Rules, Segment, StreamLearner, evaluating
 from mmclad.classification.methods import StreamMethod
-from mmclad.classification.methods.base import Ledger
+from mmclad.classification.methods.base import SampleTracker
 from mmclad.classification.stream import Stream, check_no_shared_crop
 from mmclad.config.experiment import Experiment
-from mmclad.config.schema import Rule, ScenarioSpec, Settings, SplitName
+from mmclad.config.names import SplitName
+from mmclad.config.schema import Rule, ScenarioSpec, Settings
 from mmclad.datasets.checks import check_no_leak
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.hooks import TRAINING_COST, ProgressBar, TrainerHook
@@ -98,7 +99,8 @@ class StreamPlan(Plan):
     scenario: Stream
 
     def __init__(self, settings: Settings, resumed: Checkpoint | None) -> None:
-        self.scenario = stream = Stream(settings)
+        stream = Stream(settings)
+        self.scenario = stream
         self.rows = [JOINT] if settings.joint else [task.name for task in stream.tasks]
         first = resumed.task if resumed else 0
         self.coming = [stream.segment(task) for task in stream.tasks[first:]] if first < len(self.rows) else []
@@ -169,9 +171,9 @@ class StreamTrainer(Trainer[StreamPlan]):
         classes = self.settings.scenario.classes
         batch_size = self.settings.train_dataloader.batch_size
         self.model = self.to_device(builder.restored(start.state_dict) if start.state_dict else builder.initial())
-        self.ledger = Ledger()
+        self.tracker = SampleTracker()
         self.learner = StreamLearner(self.model, self.methods, self.experiment.section('augmentations'))
-        self.learner.set_up_methods(classes, batch_size, self.ledger.unpack(start.methods), self.settings.seed)
+        self.learner.set_up_methods(classes, batch_size, self.tracker.unpack(start.methods), self.settings.seed)
         pretraining = pretraining_of(builder.weight_sources(), self.settings.pretraining)
         self.rules = Rules(self.model, self.methods, batch_size, pretraining, plan.broken_rules, self.spec.lift)
         self.rules.note_held(start.training.get('most_held', 0))
@@ -184,7 +186,7 @@ class StreamTrainer(Trainer[StreamPlan]):
         self._first_batch = self.arrivals.starts[start.task] + start.step
 
     def train_tasks(self) -> None:
-        loop = dict(type='mmclad.StreamLoop', first_step=self._first_batch, ledger=self.ledger, rules=self.rules)
+        loop = dict(type='mmclad.StreamLoop', first_step=self._first_batch, tracker=self.tracker, rules=self.rules)
         self.run_steps(self.learner, self.arrivals, loop)
 
     def training_state(self) -> tuple[int, dict[str, Any]]:
@@ -193,7 +195,7 @@ class StreamTrainer(Trainer[StreamPlan]):
         return self.runner.iter - self.arrivals.starts[self.task], self.runner.training_state() | counts
 
     def method_states(self) -> list[dict[str, Any]]:
-        return self.ledger.pack(super().method_states())
+        return self.tracker.pack(super().method_states())
 
     def progress(self) -> tuple[float, float]:
         return self._work_until(self._first_batch), self._work_until(len(self.arrivals))
@@ -260,7 +262,7 @@ class AccuracyHook(TrainerHook[StreamTrainer]):
 
     def after_last_task(self) -> None:
         trainer = self.trainer
-        tester = self.trainer.plan.tester
+        tester = trainer.plan.tester
         scores = [row for (row,) in trainer.scores]
         trainer.results |= tester.results(trainer.settings.scenario, trainer.plan.rows, scores, trainer.curve)
         trainer.results['rules'] = trainer.rules.verdict()
@@ -268,7 +270,7 @@ class AccuracyHook(TrainerHook[StreamTrainer]):
 
     def _test(self, batch: int) -> tuple[list[int], dict[str, Any]]:
         trainer = self.trainer
-        tester = self.trainer.plan.tester
+        tester = trainer.plan.tester
         on_crops = trainer.on_images(f'{trainer.title}: testing')
         predicted = tester.predict(trainer.model, trainer.learner.test_head(), trainer.test_images, on_crops)
         scores = accuracy_scores(tester.truth, predicted, trainer.settings.scenario.classes)
@@ -285,16 +287,16 @@ class StreamMemoryHook(TrainerHook[StreamTrainer]):
 
     def after_last_task(self) -> None:
         trainer = self.trainer
-        rows = self.trainer.plan.rows
-        classes = self.trainer.settings.scenario.classes
-        if not (held := trainer.ledger.held()):
+        rows = trainer.plan.rows
+        classes = trainer.settings.scenario.classes
+        if not (held := trainer.tracker.held()):
             return
         store = FrameStore(trainer.folder.memory, classes)
         ends = np.cumsum(trainer.record.samples)
         tasks: dict[str, list[Record]] = {name: [] for name in rows}
         for sample in held:
             picture = io.BytesIO()
-            (height, width) = sample.image.shape[1:]
+            height, width = sample.image.shape[1:]
             Image.fromarray(sample.image.permute(1, 2, 0).numpy()).save(picture, 'PNG')
             record = dict(source=sample.source, size=[width, height], boxes=[[0, 0, width, height]], crowd=[False])
             record |= dict(file=store.put(picture.getvalue(), '.png'), classes=[classes[sample.label]])

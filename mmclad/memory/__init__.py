@@ -1,1 +1,1 @@
-"""A bounded memory of earlier tasks: what it holds, how that is chosen, and its own copies on disk."""
+"""A bounded memory of earlier tasks: what it holds, and how that is chosen."""

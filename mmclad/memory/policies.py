@@ -1,4 +1,4 @@
-"""Which of each task's samples to remember, within a hard capacity."""
+"""A memory with a hard capacity, and the policies that choose which of each task's samples it holds."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -7,28 +7,13 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from mmclad.config.schema import as_list, normalize_name
+from mmclad.config.names import normalize_name
+from mmclad.config.schema import as_list
 from mmclad.datasets.frames import Frame
 from mmclad.errors import InputError, suggestion
 from mmclad.registry import POLICIES
 
 Item = TypeVar('Item')
-
-
-def fair_shares(capacity: int, available: Sequence[int]) -> list[int]:
-    """Equal shares, where a task that cannot fill its own hands the rest to the others."""
-    shares = [0] * len(available)
-    for position, task in enumerate(sorted(range(len(available)), key=available.__getitem__)):
-        shares[task] = min(available[task], capacity // (len(available) - position))
-        capacity -= shares[task]
-    return shares
-
-
-def blend(old: Sequence[Item], new: Sequence[Item], old_rounds: int) -> list[Item]:
-    """Interleave two ranked lists, so that any start of the result has equal shares of each round of footage."""
-    ranks = [(rank + 0.5) / old_rounds for rank in range(len(old))] + [rank + 0.5 for rank in range(len(new))]
-    both = [*old, *new]
-    return [both[index] for index in sorted(range(len(both)), key=ranks.__getitem__)]
 
 
 class Memory(Generic[Item]):
@@ -78,9 +63,6 @@ class Memory(Generic[Item]):
         self.tasks = {name: items[: shares[name]] for name, items in self.tasks.items()}
 
 
-# MERGED: Which of a task's samples to remember. A policy lists them best first, so any start of its list is a good choice.
-
-
 @dataclass(frozen=True)
 class Candidates:
     """The samples that a policy chooses among."""
@@ -102,7 +84,7 @@ class Candidates:
 
 
 class Policy:
-    """Ranks samples by how much they are worth remembering."""
+    """Chooses the samples to remember. It lists them best first, so any start of its list is a good choice."""
 
     def check(self, classes: Sequence[str]) -> None:
         """Refuse, before training starts, what cannot work with these classes."""
@@ -118,14 +100,6 @@ class Random(Policy):
 
     def select(self, candidates: Candidates, count: int, random: np.random.Generator) -> Sequence[int]:
         return random.permutation(len(candidates))[:count].tolist()
-
-
-def offer(held: list[Item], item: Item, seen: int, capacity: int, below: Callable[[int], Any]) -> None:
-    """Vitter's algorithm R, which keeps ``held`` a uniform sample. ``below(n)`` draws from 0 to n - 1."""
-    if len(held) < capacity:
-        held.append(item)
-    elif (slot := below(seen + 1)) < capacity:
-        held[slot] = item
 
 
 @POLICIES.register_module()
@@ -199,3 +173,27 @@ class Herding(Policy):
             chosen.append(int(alignment.argmax()))
             shortfall += mean - features[chosen[-1]]
         return chosen
+
+
+def fair_shares(capacity: int, available: Sequence[int]) -> list[int]:
+    """Equal shares, where a task that cannot fill its own hands the rest to the others."""
+    shares = [0] * len(available)
+    for position, task in enumerate(sorted(range(len(available)), key=available.__getitem__)):
+        shares[task] = min(available[task], capacity // (len(available) - position))
+        capacity -= shares[task]
+    return shares
+
+
+def offer(held: list[Item], item: Item, seen: int, capacity: int, below: Callable[[int], Any]) -> None:
+    """Vitter's algorithm R, which keeps ``held`` a uniform sample. ``below(n)`` draws from 0 to n - 1."""
+    if len(held) < capacity:
+        held.append(item)
+    elif (slot := below(seen + 1)) < capacity:
+        held[slot] = item
+
+
+def blend(old: Sequence[Item], new: Sequence[Item], old_rounds: int) -> list[Item]:
+    """Interleave two ranked lists, so that any start of the result has equal shares of each round."""
+    ranks = [(rank + 0.5) / old_rounds for rank in range(len(old))] + [rank + 0.5 for rank in range(len(new))]
+    both = [*old, *new]
+    return [both[index] for index in sorted(range(len(both)), key=ranks.__getitem__)]

@@ -42,7 +42,7 @@ class Domain:
     frames: Sequence[Frame]
     # Takes a function from preprocessed images to a vector for each, and gives a row for each of the frames.
     describe: Callable[[Callable[[Tensor], Tensor]], np.ndarray]
-    detect: Callable[[Sequence[Frame]], list[Boxes]]
+    detect: Callable[[Sequence[Frame]], list[Boxes]]  # what the detector finds in each
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class Method:
         """Delete files that only earlier states need. Called on the first rank, once no kept checkpoint has those."""
 
     def extra_rows(self, held_out: Sequence[HeldOut]) -> dict[str, list[float | None]]:
-        """Further figures about the final detector, each with a value for every column of the matrix."""
+        """Further figures about the final detector, each with a value for every scored domain."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:

@@ -29,7 +29,7 @@ _HIDDEN = 0.4
 
 @METHODS.register_module()
 class DomainPretraining(Method):
-    """A first stage on the footage alone, as BioBERT pretrains in its domain (Lee et al., 2020).
+    """A first phase on the footage alone, as BioBERT pretrains in its domain (Lee et al., 2020).
 
     Args:
         statistics: How far the backbone's norm statistics move to those of the footage.
@@ -41,12 +41,7 @@ class DomainPretraining(Method):
     uses_unlabelled = True
 
     @validate_call
-    def __init__(
-        self,
-        statistics: Share = 0.3,
-        steps: NonNegativeInt = 100,
-        lr: PositiveFloat = 1e-5,
-    ) -> None:
+    def __init__(self, statistics: Share = 0.3, steps: NonNegativeInt = 100, lr: PositiveFloat = 1e-5) -> None:
         self._statistics = statistics
         self._steps = steps
         self._lr = lr
@@ -81,26 +76,6 @@ def adapt_statistics(detector: BaseDetector, batches: Iterable[Batch], share: fl
             detector.backbone(batch.inputs)
 
 
-class _Mixer:
-    """Updates one norm layer before each image goes through it, so that later layers measure what they will get."""
-
-    def __init__(self, norm: nn.Module, share: float) -> None:
-        mean = norm.get_buffer('running_mean')
-        variance = norm.get_buffer('running_var')
-        self._old = torch.stack([mean, variance + mean.square()])
-        self._sums = torch.zeros_like(self._old)
-        self._images = 0
-        self._share = share
-
-    def __call__(self, norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        values = inputs[0].transpose(0, 1).flatten(1)
-        self._sums += torch.stack([values.mean(1), values.square().mean(1)])
-        self._images += 1
-        mean, square = self._old.lerp(self._sums / self._images, self._share)
-        norm.get_buffer('running_mean').copy_(mean)
-        norm.get_buffer('running_var').copy_((square - mean.square()).clamp(min=0))
-
-
 def predict_hidden(detector: BaseDetector, batches: Iterable[Batch], lr: float) -> Iterator[float]:
     """Make a step on each batch, and give its loss. A backbone that is frozen makes none."""
     target = copy.deepcopy(detector).requires_grad_(False)
@@ -126,3 +101,23 @@ def hidden_feature_loss(student: BaseDetector, target: BaseDetector, inputs: Ten
     wanted = target.backbone(inputs)[-1]
     weights = adaptive_avg_pool2d(mask[None].float(), predicted.shape[-2:])
     return ((1 - cosine_similarity(predicted, wanted)) * weights).sum() / (weights.sum() * len(inputs)).clamp(min=1e-6)
+
+
+class _Mixer:
+    """Updates one norm layer before each image goes through it, so that later layers measure what they will get."""
+
+    def __init__(self, norm: nn.Module, share: float) -> None:
+        mean = norm.get_buffer('running_mean')
+        variance = norm.get_buffer('running_var')
+        self._old = torch.stack([mean, variance + mean.square()])
+        self._sums = torch.zeros_like(self._old)
+        self._images = 0
+        self._share = share
+
+    def __call__(self, norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        values = inputs[0].transpose(0, 1).flatten(1)
+        self._sums += torch.stack([values.mean(1), values.square().mean(1)])
+        self._images += 1
+        mean, square = self._old.lerp(self._sums / self._images, self._share)
+        norm.get_buffer('running_mean').copy_(mean)
+        norm.get_buffer('running_var').copy_((square - mean.square()).clamp(min=0))

@@ -53,9 +53,8 @@ class EWC(Method):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         device = next(self.run.detector.parameters()).device
-        self._importance, self._anchors = (
-            {name: value.to(device) for name, value in state[key].items()} for key in ('importance', 'anchors')
-        )
+        self._importance = {name: value.to(device) for name, value in state['importance'].items()}
+        self._anchors = {name: value.to(device) for name, value in state['anchors'].items()}
 
 
 def fisher_information(detector: BaseDetector, batches: Iterable[Batch]) -> dict[str, Tensor]:

@@ -11,8 +11,7 @@ from pydantic import NonNegativeFloat, validate_call
 from torch import Tensor
 
 from mmclad.errors import InputError
-from mmclad.files import atomic_writer, portable_path
-from mmclad.files.scratch import cache_folder
+from mmclad.files import atomic_writer, cache_folder
 from mmclad.methods import Method, Task
 from mmclad.registry import METHODS
 
@@ -20,6 +19,37 @@ logger = logging.getLogger(__name__)
 
 CACHE_FORMAT = 1
 _GIGABYTE = 10**9
+
+
+@METHODS.register_module()
+class FeatureCache(Method):
+    """Computes the output of DETR's frozen parts once for each image. It changes no result.
+
+    An image is known by its pixels after the pipeline, so one that is cropped or tinted at random is never found again.
+
+    Args:
+        folder: Where the features are kept. All runs share the default, ``~/.cache/mmclad/features``.
+        gigabytes: The size at which the folder stops growing.
+    """
+
+    idle_in_first_task = True
+
+    @validate_call
+    def __init__(self, folder: str | None = None, gigabytes: NonNegativeFloat = 20) -> None:
+        self._folder = cache_folder('features', folder)
+        self._gigabytes = gigabytes
+
+    def setup(self) -> None:
+        if not getattr(self.run.detector, 'can_cache', False):
+            raise InputError(
+                "It needs DETR as a HubDetector with frozen='backbone' or 'encoder'. Leave it out of methods."
+            )
+        # Features say much of an image, so --no-images forbids them too.
+        self._store = FeatureStore(self._folder, self._gigabytes) if self.run.keeps_images else None
+        self.run.detector.use_cache(self._store)
+
+    def start_task(self, task: Task) -> None:
+        self.run.detector.use_cache(self._store)  # after new classes, the detector is another object
 
 
 class FeatureStore:
@@ -52,34 +82,3 @@ class FeatureStore:
             raise OSError('the disk is nearly full')
         with atomic_writer(path) as file:
             file.write(content)
-
-
-@METHODS.register_module()
-class FeatureCache(Method):
-    """Computes the output of DETR's frozen parts once for each image. It changes no result.
-
-    An image is known by its pixels after the pipeline, so one that is cropped or tinted at random is never found again.
-
-    Args:
-        folder: Where the features are kept. All runs share the default, ``~/.cache/mmclad/features``.
-        gigabytes: The size at which the folder stops growing.
-    """
-
-    idle_in_first_task = True
-
-    @validate_call
-    def __init__(self, folder: str | None = None, gigabytes: NonNegativeFloat = 20) -> None:
-        self._folder = portable_path(folder) if folder else cache_folder('features')
-        self._gigabytes = gigabytes
-
-    def setup(self) -> None:
-        if not getattr(self.run.detector, 'can_cache', False):
-            raise InputError(
-                "It needs DETR as a HubDetector with frozen='backbone' or 'encoder'. Leave it out of methods."
-            )
-        # Features say much of an image, so --no-images forbids them too.
-        self._store = FeatureStore(self._folder, self._gigabytes) if self.run.keeps_images else None
-        self.run.detector.use_cache(self._store)
-
-    def start_task(self, task: Task) -> None:
-        self.run.detector.use_cache(self._store)  # after new classes, the detector is another object

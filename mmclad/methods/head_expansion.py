@@ -41,18 +41,6 @@ class HeadExpansion(Method):
         logger.debug('%s uses box head %d.', task.name, detector.domain_heads[-1])
 
 
-@MODELS.register_module()
-class TemperedBBoxHead(Shared2FCBBoxHead):
-    """A box head that softens its logits only for detections, so that a teacher's logits stay as they are."""
-
-    def __init__(self, temperature: float, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.temperature = temperature
-
-    def _predict_by_feat_single(self, roi: Tensor, cls_score: Tensor, *args: Any, **kwargs: Any) -> InstanceData:
-        return super()._predict_by_feat_single(roi, cls_score / self.temperature, *args, **kwargs)
-
-
 @METHODS.register_module()
 class Temperature(Method):
     """Divides the class logits by ``temperature`` at test time."""
@@ -69,3 +57,15 @@ class Temperature(Method):
         if head.get('type') not in ('Shared2FCBBoxHead', 'TemperedBBoxHead'):
             raise InputError(f'It needs a RoI head with a Shared2FCBBoxHead, which this {model["type"]} lacks.')
         head.update(type='TemperedBBoxHead', temperature=self._temperature)
+
+
+@MODELS.register_module()
+class TemperedBBoxHead(Shared2FCBBoxHead):
+    """A box head that softens its logits only for detections, so that a teacher's logits stay as they are."""
+
+    def __init__(self, temperature: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.temperature = temperature
+
+    def _predict_by_feat_single(self, roi: Tensor, cls_score: Tensor, *args: Any, **kwargs: Any) -> InstanceData:
+        return super()._predict_by_feat_single(roi, cls_score / self.temperature, *args, **kwargs)

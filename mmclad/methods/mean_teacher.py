@@ -22,7 +22,6 @@ from mmclad.methods.base import Share
 from mmclad.methods.pixels import box_mask, hide, patch_mask, picture, unpadded
 from mmclad.methods.pseudo_labels import CONFIDENT, ClassThresholds, CollapseWatch, split_by_confidence
 from mmclad.models.class_layers import is_statistic, learning_state
-from mmclad.models.hub.detector import HubDetector
 from mmclad.registry import METHODS
 
 logger = logging.getLogger(__name__)
@@ -132,8 +131,9 @@ class MeanTeacher(Method):
     def _start_teacher(self) -> None:
         student = self.run.detector
         state = self._resumed
-        self._teacher = teacher = copy.deepcopy(student).requires_grad_(False)
+        teacher = copy.deepcopy(student).requires_grad_(False)
         teacher.eval()
+        self._teacher = teacher
         if hasattr(teacher, 'forced_domain'):  # the router does not know the new domain yet
             teacher.forced_domain = len(teacher.adapters)
         self._thresholds = ClassThresholds(len(self.run.classes), self._precision, self._limits, _unproven(student))
@@ -176,24 +176,6 @@ class MeanTeacher(Method):
         self._watch.add(unlabelled, confident)
 
 
-def _unproven(detector: BaseDetector) -> float:
-    """The threshold until labelled images tell. A softmax DETR learns to make light of "no object", and scores high."""
-    has_softmax = detector.family.has_background if isinstance(detector, HubDetector) else isinstance(detector, DETR)
-    return 0.96 if has_softmax else 0.8
-
-
-def strongly_augmented(pixels: Tensor) -> Tensor:
-    """A random change of brightness, contrast, saturation and sharpness. Nothing moves, so boxes stay right."""
-    brightness, contrast, saturation = (torch.rand(3) * 0.8 + 0.6).tolist()
-    jitters, greys, blurs, sigma = torch.rand(4).tolist()
-    if jitters < 0.8:
-        pixels = torch.lerp(pixels.mean(), pixels, contrast) * brightness
-        pixels = torch.lerp(pixels.mean(0, keepdim=True), pixels, saturation)
-    if greys < 0.1:
-        pixels = pixels.mean(0, keepdim=True).expand_as(pixels)
-    return gaussian_blur(pixels, [5, 5], [0.1 + sigma] * 2) if blurs < 0.3 and min(pixels.shape[1:]) > 2 else pixels
-
-
 @METHODS.register_module()
 class Masking(Method):
     """Hides random patches, as MIC does (Hoyer et al., 2023), and whole objects, as ERNIE hides entities.
@@ -223,3 +205,21 @@ class Masking(Method):
             boxes = get_box_tensor(batch.samples[index].gt_instances.bboxes)
             objects = boxes[torch.rand(len(boxes)) < self._objects]
             hide(image, patch_mask(image, _PATCHES, self._patches) | box_mask(objects, image))
+
+
+def strongly_augmented(pixels: Tensor) -> Tensor:
+    """A random change of brightness, contrast, saturation and sharpness. Nothing moves, so boxes stay right."""
+    brightness, contrast, saturation = (torch.rand(3) * 0.8 + 0.6).tolist()
+    jitters, greys, blurs, sigma = torch.rand(4).tolist()
+    if jitters < 0.8:
+        pixels = torch.lerp(pixels.mean(), pixels, contrast) * brightness
+        pixels = torch.lerp(pixels.mean(0, keepdim=True), pixels, saturation)
+    if greys < 0.1:
+        pixels = pixels.mean(0, keepdim=True).expand_as(pixels)
+    return gaussian_blur(pixels, [5, 5], [0.1 + sigma] * 2) if blurs < 0.3 and min(pixels.shape[1:]) > 2 else pixels
+
+
+def _unproven(detector: BaseDetector) -> float:
+    """The threshold until labelled images tell. A softmax DETR learns to make light of "no object", and scores high."""
+    has_softmax = getattr(detector, 'has_softmax_queries', isinstance(detector, DETR))
+    return 0.96 if has_softmax else 0.8

@@ -73,16 +73,6 @@ def loss_can_ignore(detector: nn.Module) -> bool:
     return bool(heads) and all(map(_head_can_ignore, heads))
 
 
-def _head_can_ignore(head: nn.Module) -> bool:
-    if type(head) not in (*_DENSE_HEADS, *_ROI_HEADS):
-        return False
-    assigners = getattr(head, 'bbox_assigner' if type(head) in _ROI_HEADS else 'assigner', None)
-    return all(
-        type(assigner) in (ATSSAssigner, MaxIoUAssigner) and assigner.ignore_iof_thr > 0
-        for assigner in as_list(assigners)
-    )
-
-
 def hide_ignored(detector: nn.Module, batch: Batch) -> None:
     """Paint over the crowds and other ignored regions that the loss would teach as background. Objects in them stay."""
     for index, sample in enumerate(batch.samples):
@@ -95,3 +85,13 @@ def hide_ignored(detector: nn.Module, batch: Batch) -> None:
         ignored = box_mask(get_box_tensor(sample.ignored_instances.bboxes), image)
         objects = box_mask(get_box_tensor(sample.gt_instances.bboxes), image)
         hide(image, ignored & ~objects)
+
+
+def _head_can_ignore(head: nn.Module) -> bool:
+    if type(head) not in (*_DENSE_HEADS, *_ROI_HEADS):
+        return False
+    assigners = getattr(head, 'bbox_assigner' if type(head) in _ROI_HEADS else 'assigner', None)
+    return all(
+        type(assigner) in (ATSSAssigner, MaxIoUAssigner) and assigner.ignore_iof_thr > 0
+        for assigner in as_list(assigners)
+    )

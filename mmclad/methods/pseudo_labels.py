@@ -1,4 +1,4 @@
-"""Turns a teacher's detections into labels, so that unlabelled old classes are not learned as background."""
+"""Turns a teacher's detections into labels: of old classes in new images, and of frames that nobody labelled."""
 
 import logging
 from collections.abc import Sequence
@@ -32,6 +32,50 @@ _PART_OF = 0.3  # a box that shares this much with a label is a part or a copy o
 WINDOW = 100
 _COLLAPSE = 4
 _ENOUGH_BOXES = 40
+
+
+@METHODS.register_module()
+class PseudoLabels(Method):
+    """Adds the detector's confident boxes of the unlabelled old classes to a task's labels.
+
+    Images without a labelled box are left out, since their many old objects would crowd out a rare new class.
+    """
+
+    idle_in_first_task = True
+
+    @validate_call
+    def __init__(self, min_score: Annotated[float, Field(gt=0, lt=1)] = 0.5) -> None:
+        self._min_score = min_score
+        self._found: list[tuple[Tensor, Tensor]] = []  # boxes and labels for each frame that has labels
+
+    def start_task(self, task: Task) -> None:
+        if not (unlabelled := [label for label in range(task.old_classes) if label not in task.labelled]):
+            return
+        frames = _with_labels(task.frames)
+        for frame, found in zip(frames, task.detect(frames), strict=True):
+            confident = found.above(self._min_score)
+            kept = confident[np.isin(confident.labels, unlabelled) & ~_is_labelled(confident.xywh, frame)]
+            self._found.append((torch.tensor(kept.xywh), torch.tensor(kept.labels)))
+        count = sum(len(boxes) for boxes, _ in self._found)
+        logger.info('The model labelled %d old objects in %s.', count, task.name)
+
+    def training_data(self, data: TrainingData) -> TrainingData:
+        if not self._found:
+            return data
+        frames = [
+            frame.plus(boxes.numpy(), labels.numpy(), np.zeros(len(labels), bool))
+            for frame, (boxes, labels) in zip(_with_labels(data.frames), self._found, strict=True)
+        ]
+        return replace(data, frames=frames)
+
+    def end_task(self, task: Task) -> None:
+        self._found = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(found=self._found)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._found = state['found']
 
 
 class ClassThresholds:
@@ -110,13 +154,14 @@ class CollapseWatch:
 
     def add(self, images: int, boxes: int) -> None:
         """Count a step. Raises an error if the boxes have vanished or exploded."""
-        self.images = self.images + images
-        self.boxes = self.boxes + boxes
+        self.images += images
+        self.boxes += boxes
         if self.images < WINDOW:
             return
         rate = self.boxes / self.images
         is_enough = self.boxes >= _ENOUGH_BOXES
-        self.images = self.boxes = 0
+        self.images = 0
+        self.boxes = 0
         if self.usual is None:
             self.usual = rate if is_enough else None
         elif not self.usual / _COLLAPSE < rate < max(self.usual, 2) * _COLLAPSE:
@@ -125,50 +170,6 @@ class CollapseWatch:
                 f'an unlabelled image, and found {self.usual:.1f} at first. The student would now learn its mistakes. '
                 'Start again with a lower learning rate, fewer steps, or some labelled --data.'
             )
-
-
-@METHODS.register_module()
-class PseudoLabels(Method):
-    """Adds the detector's confident boxes of the unlabelled old classes to a task's labels.
-
-    Images without a labelled box are left out, since their many old objects would crowd out a rare new class.
-    """
-
-    idle_in_first_task = True
-
-    @validate_call
-    def __init__(self, min_score: Annotated[float, Field(gt=0, lt=1)] = 0.5) -> None:
-        self._min_score = min_score
-        self._found: list[tuple[Tensor, Tensor]] = []  # boxes and labels for each frame that has labels
-
-    def start_task(self, task: Task) -> None:
-        if not (unlabelled := [label for label in range(task.old_classes) if label not in task.labelled]):
-            return
-        frames = _with_labels(task.frames)
-        for frame, found in zip(frames, task.detect(frames), strict=True):
-            confident = found.above(self._min_score)
-            kept = confident[np.isin(confident.labels, unlabelled) & ~_is_labelled(confident.xywh, frame)]
-            self._found.append((torch.tensor(kept.xywh), torch.tensor(kept.labels)))
-        count = sum(len(boxes) for boxes, _ in self._found)
-        logger.info('The model labelled %d old objects in %s.', count, task.name)
-
-    def training_data(self, data: TrainingData) -> TrainingData:
-        if not self._found:
-            return data
-        frames = [
-            frame.plus(boxes.numpy(), labels.numpy(), np.zeros(len(labels), bool))
-            for frame, (boxes, labels) in zip(_with_labels(data.frames), self._found, strict=True)
-        ]
-        return replace(data, frames=frames)
-
-    def end_task(self, task: Task) -> None:
-        self._found = []
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(found=self._found)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._found = state['found']
 
 
 def _with_labels(frames: Sequence[Frame]) -> list[Frame]:

@@ -90,7 +90,7 @@ def _measure(pixels: Tensor, bands: list[Tensor]) -> Tensor:
 
 def _blur(pixels: Tensor, width: int) -> Tensor:
     """The mean of the square around each pixel. Sums of shifted views are several times as quick as pooling."""
-    (height, length) = pixels.shape[1:]
+    height, length = pixels.shape[1:]
     padded = pad(pixels, [width // 2] * 4, 'replicate')
     rows = reduce(torch.add, (padded.narrow(1, shift, height) for shift in range(width)))
     return reduce(torch.add, (rows.narrow(2, shift, length) for shift in range(width))) / width**2

@@ -26,6 +26,23 @@ OPTIONAL_BUFFERS = ('input_affine', 'shifts_all_windows')
 _PLAIN_STRIDE = 16
 
 
+class _Layout(NamedTuple):
+    """Where a family of models keeps its parts."""
+
+    embeddings: str
+    stages: str
+    unused: tuple[str, ...]  # parameters that only classification or pretraining needs
+    is_plain: bool  # all its stages have one resolution
+
+
+_VIT = _Layout('embeddings', 'encoder.layer', ('embeddings.mask_token',), is_plain=True)
+_LAYOUTS = dict(
+    swin=_Layout('swin.embeddings', 'swin.encoder.layers', ('swin.layernorm.',), is_plain=False),
+    dinov2=_VIT,
+    dinov2_with_registers=_VIT,
+)
+
+
 @MODELS.register_module()
 class TimmBackbone(BaseModule):
     """Wraps a timm model as a backbone.
@@ -53,11 +70,8 @@ class TimmBackbone(BaseModule):
         super().__init__(init_cfg)
         self.out_indices = tuple(out_indices or ())
         self.norm_eval = norm_eval
-        any_size = (
-            dict(strict_img_size=False)
-            if model_name.startswith(('swin_', 'swinv2_')) and '_cr_' not in model_name
-            else {}
-        )
+        is_swin = model_name.startswith(('swin_', 'swinv2_')) and '_cr_' not in model_name
+        any_size = dict(strict_img_size=False) if is_swin else {}
         outputs = dict(features_only=True, out_indices=self.out_indices) if out_indices else dict(num_classes=0)
         arguments: dict[str, Any] = {**any_size, **outputs, **(model_args or {})}
         self._create = partial(timm.create_model, model_name, **arguments)
@@ -124,39 +138,6 @@ class TimmBackbone(BaseModule):
         return renamed | dict(self.named_buffers(recurse=False))
 
 
-def timm_name(source: str) -> str | None:
-    """The model and tag that an address of timm's weights names, if timm knows them."""
-    found = re.match(r'hf://timm/([^/@]+)', source)
-    return found[1] if found and found[1] in timm.list_pretrained() else None
-
-
-def hub_source(model_name: str) -> str:
-    """The ``hf://`` address of timm's weights for a model."""
-    config = timm.get_pretrained_cfg(model_name)
-    if config is None or not config.hf_hub_id:
-        raise ValueError(f'timm has no weights for {model_name}. Check the name, or set pretrained=False')
-    return f'hf://{config.hf_hub_id}' + (f'/{config.hf_hub_filename}' if config.hf_hub_filename else '')
-
-
-class _Layout(NamedTuple):
-    """Where a family of models keeps its parts."""
-
-    embeddings: str
-    stages: str
-    unused: tuple[str, ...]  # parameters that only classification or pretraining needs
-    is_plain: bool  # all its stages have one resolution
-
-
-_VIT = _Layout('embeddings', 'encoder.layer', ('embeddings.mask_token',), is_plain=True)
-
-
-_LAYOUTS = dict(
-    swin=_Layout('swin.embeddings', 'swin.encoder.layers', ('swin.layernorm.',), is_plain=False),
-    dinov2=_VIT,
-    dinov2_with_registers=_VIT,
-)
-
-
 @MODELS.register_module()
 class HubBackbone(BaseModule):
     """Wraps a backbone of ``transformers``: Swin (Liu et al., 2021) or DINOv2 (Oquab et al., 2023).
@@ -181,7 +162,8 @@ class HubBackbone(BaseModule):
         super().__init__(init_cfg)
         transformers = import_transformers()
         config = transformers.AutoConfig.for_model(**full_architecture(model_name, architecture))
-        self._layout = layout = _LAYOUTS[config.model_type]
+        layout = _LAYOUTS[config.model_type]
+        self._layout = layout
         indices = range(len(config.stage_names) - 1)  # transformers counts the embeddings as a stage
         default = indices[-1:] if layout.is_plain else indices
         self.out_indices = tuple(sorted(indices[index] for index in out_indices or default))
@@ -234,6 +216,20 @@ class HubBackbone(BaseModule):
         prefix = '' if loaded.base_model is not loaded else f'{loaded.base_model_prefix}.'
         state |= {key.removeprefix(prefix): Tensor() for key in report['unexpected_keys']}
         return {f'model.{key}': value for key, value in state.items()}
+
+
+def timm_name(source: str) -> str | None:
+    """The model and tag that an address of timm's weights names, if timm knows them."""
+    found = re.match(r'hf://timm/([^/@]+)', source)
+    return found[1] if found and found[1] in timm.list_pretrained() else None
+
+
+def hub_source(model_name: str) -> str:
+    """The ``hf://`` address of timm's weights for a model."""
+    config = timm.get_pretrained_cfg(model_name)
+    if config is None or not config.hf_hub_id:
+        raise ValueError(f'timm has no weights for {model_name}. Check the name, or set pretrained=False')
+    return f'hf://{config.hf_hub_id}' + (f'/{config.hf_hub_filename}' if config.hf_hub_filename else '')
 
 
 def full_architecture(model_name: str, given: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -13,14 +13,7 @@ from torch import Tensor, nn
 
 from mmclad.config.experiment import Experiment, set_num_classes
 from mmclad.errors import InputError, as_input_error
-from mmclad.models.hub.detector import HubDetector, for_hub_detector
-from mmclad.models.pretrained import (
-    load_checked,
-    load_detector,
-    load_part,
-    take_pretrained_parts,
-    without_pretrained,
-)
+from mmclad.models.pretrained import load_checked, load_detector, load_part, take_pretrained_parts, without_pretrained
 from mmclad.models.weights import Weights, fetch_weights, read_weights
 from mmclad.seeding import derive_seed, reseed
 
@@ -69,16 +62,7 @@ class ModelBuilder:
         model = self.architecture()
         model.init_weights()
         if self.load_from:
-            now = model.state_dict()
-            wider = self.architecture(extra_classes=1).state_dict()
-            rows = {key: len(wider[key]) - len(now[key]) for key in now if now[key].shape[:1] != wider[key].shape[:1]}
-            weights = fetch_weights(self.load_from)
-            if isinstance(model, HubDetector):
-                weights = for_hub_detector(model, weights, self.load_from_classes)
-                model.start_as_any_object(weights.tensors)
-            load_detector(
-                model, replace(weights, classes=self.load_from_classes or weights.classes), self.classes, rows
-            )
+            self._load_detector(model, fetch_weights(self.load_from))
         else:
             for part in take_pretrained_parts(copy.deepcopy(self.config)):
                 load_part(model, part, fetch_weights(part.source))
@@ -104,6 +88,14 @@ class ModelBuilder:
         target = f'model with {len(self.classes)} classes'
         load_checked(model, read_weights(checkpoint).tensors, str(checkpoint), target)
         return model
+
+    def _load_detector(self, model: BaseModule, weights: Weights) -> None:
+        now = model.state_dict()
+        wider = self.architecture(extra_classes=1).state_dict()
+        rows = {key: len(wider[key]) - len(now[key]) for key in now if now[key].shape[:1] != wider[key].shape[:1]}
+        if hasattr(model, 'adopt_weights'):
+            weights = model.adopt_weights(weights, self.load_from_classes)
+        load_detector(model, replace(weights, classes=self.load_from_classes or weights.classes), self.classes, rows)
 
 
 def grown_model(builder: ModelBuilder, detector: nn.Module, known: int) -> BaseModule:

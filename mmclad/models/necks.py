@@ -39,25 +39,6 @@ class SimplePyramid(BaseModule):
         return tuple(level(maps[-1]).contiguous() for level in self.levels)
 
 
-def _level(channels: int, out_channels: int, in_stride: int, stride: int) -> nn.Sequential:
-    factor, remainder = divmod(max(in_stride, stride), min(in_stride, stride))
-    if remainder or factor.bit_count() != 1:
-        raise ValueError(f'a map of stride {in_stride} cannot be halved or doubled to stride {stride}')
-    layers: list[nn.Module] = [nn.MaxPool2d(factor, ceil_mode=True)] if stride > in_stride else []
-    while in_stride > stride:
-        layers += [LayerNorm2d(channels), nn.GELU()] if layers else []
-        layers.append(nn.ConvTranspose2d(channels, channels // 2, 2, stride=2))
-        channels = channels // 2
-        in_stride = in_stride // 2
-    return nn.Sequential(
-        *layers,
-        nn.Conv2d(channels, out_channels, 1, bias=False),
-        LayerNorm2d(out_channels),
-        nn.Conv2d(out_channels, out_channels, 3, padding=1, bias=False),
-        LayerNorm2d(out_channels),
-    )
-
-
 def fit_neck(model: dict[str, Any]) -> None:
     """Set the neck's ``in_channels`` from the backbone, and drop the first maps if the neck takes fewer.
 
@@ -93,3 +74,22 @@ def fit_neck(model: dict[str, Any]) -> None:
         raise InputError(
             f'The backbone gives maps at strides {strides}, but the RPN expects {anchored}. Set its out_indices.'
         )
+
+
+def _level(channels: int, out_channels: int, in_stride: int, stride: int) -> nn.Sequential:
+    factor, remainder = divmod(max(in_stride, stride), min(in_stride, stride))
+    if remainder or factor.bit_count() != 1:
+        raise ValueError(f'a map of stride {in_stride} cannot be halved or doubled to stride {stride}')
+    layers: list[nn.Module] = [nn.MaxPool2d(factor, ceil_mode=True)] if stride > in_stride else []
+    while in_stride > stride:
+        layers += [LayerNorm2d(channels), nn.GELU()] if layers else []
+        layers.append(nn.ConvTranspose2d(channels, channels // 2, 2, stride=2))
+        channels = channels // 2
+        in_stride = in_stride // 2
+    return nn.Sequential(
+        *layers,
+        nn.Conv2d(channels, out_channels, 1, bias=False),
+        LayerNorm2d(out_channels),
+        nn.Conv2d(out_channels, out_channels, 3, padding=1, bias=False),
+        LayerNorm2d(out_channels),
+    )

@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 import torch
 from mmdet.models import AnchorHead, BaseDetector, BBoxHead, CascadeRoIHead, DIIHead, StandardRoIHead
+from mmdet.structures import DetDataSample
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mmclad.speedups.layers import given_frozen_maps, keeping_frozen_maps
 from mmclad.speedups.rcnn.heads import NO_IMAGE
 
 Part = Literal['backbone', 'neck', 'rpn', 'roi']
@@ -70,6 +72,65 @@ class Outputs:
         return replace(self, stages=stages)
 
 
+class Recorder:
+    """Gets the outputs of some parts of a student, and those of its teacher for the same images and RoIs.
+
+    This one knows MMDetection's detectors. A wrapper of other ones names a subclass as its ``recorder_type``.
+    """
+
+    why_absent = 'lacks'  # what a message says of a part that cannot be distilled
+
+    def __init__(self, student: BaseDetector, parts: set[Part]) -> None:
+        self.student = student
+        self._parts = parts
+        self._frozen_maps: list[Tensor] = []  # which the teacher would only work out again
+
+    @classmethod
+    def of(cls, student: BaseDetector, parts: set[Part]) -> 'Recorder':
+        """The recorder that suits this detector."""
+        return getattr(student, 'recorder_type', cls)(student, parts)
+
+    def distillable_parts(self) -> set[Part]:
+        """The parts of the student that can be distilled."""
+        student = self.student
+        present: dict[Part, bool] = dict(
+            backbone=getattr(student, 'backbone', None) is not None,
+            neck=getattr(student, 'neck', None) is not None,
+            rpn=isinstance(getattr(student, 'rpn_head', None), AnchorHead),
+            roi=_has_plain_stages(student),
+        )
+        return {part for part, is_present in present.items() if is_present}
+
+    @contextmanager
+    def recording(self) -> Iterator[Outputs]:
+        """Fills the outputs, always with the backbone's, while the student makes a forward pass."""
+        with (
+            _recording(self.student, self._parts) as outputs,
+            keeping_frozen_maps(self.student.backbone) as self._frozen_maps,
+        ):
+            yield outputs
+
+    @torch.no_grad()
+    def teacher_outputs(
+        self,
+        teacher: BaseDetector,
+        inputs: Tensor,
+        samples: Sequence[DetDataSample],
+        images: list[int],
+        rois: Sequence[Tensor],
+    ) -> Outputs:
+        """Run only as much of the teacher as is needed, on these images of the last pass, with each stage's RoIs."""
+        inputs = inputs[images]
+        frozen_maps = [level[images] for level in self._frozen_maps]
+        self._frozen_maps = []
+        with given_frozen_maps(teacher.backbone, frozen_maps), _recording(teacher, self._parts) as outputs:
+            features = teacher.backbone(inputs) if self._parts == {'backbone'} else teacher.extract_feat(inputs)
+            if 'rpn' in self._parts:
+                teacher.rpn_head(features)
+            _run_box_heads(teacher, features, rois)
+        return outputs
+
+
 def roi_stages(detector: BaseDetector) -> list[tuple[nn.Module, BBoxHead]]:
     """The extractor and box head of each stage: one for Faster R-CNN, several for Cascade, none without a RoI head."""
     head = getattr(detector, 'roi_head', None)
@@ -77,22 +138,9 @@ def roi_stages(detector: BaseDetector) -> list[tuple[nn.Module, BBoxHead]]:
     box_heads = getattr(head, 'bbox_head', None)
     if extractors is None or box_heads is None:
         return []
-    return (
-        list(zip(extractors, box_heads, strict=True))
-        if isinstance(box_heads, nn.ModuleList)
-        else [(extractors, box_heads)]
-    )
-
-
-def parts_of(detector: BaseDetector) -> set[Part]:
-    """The parts of a detector that can be distilled."""
-    present: dict[Part, Any] = dict(
-        backbone=getattr(detector, 'backbone', None) is not None,
-        neck=getattr(detector, 'neck', None) is not None,
-        rpn=isinstance(getattr(detector, 'rpn_head', None), AnchorHead),
-        roi=_has_plain_stages(detector),
-    )
-    return {part for part, has in present.items() if has}
+    if isinstance(box_heads, nn.ModuleList):
+        return list(zip(extractors, box_heads, strict=True))
+    return [(extractors, box_heads)]
 
 
 def _has_plain_stages(detector: BaseDetector) -> bool:
@@ -100,56 +148,55 @@ def _has_plain_stages(detector: BaseDetector) -> bool:
     stages = roi_stages(detector)
     if not stages or all(isinstance(head, DIIHead) for _, head in stages):
         return bool(stages)
-    forward = type(detector.roi_head)._bbox_forward if hasattr(detector.roi_head, '_bbox_forward') else None
+    forward = getattr(type(detector.roi_head), '_bbox_forward', None)
     is_plain = forward in (StandardRoIHead._bbox_forward, CascadeRoIHead._bbox_forward)
     return is_plain and all(isinstance(head, BBoxHead) for _, head in stages)
 
 
-def _stage_outputs(box_head: nn.Module, rois: Tensor, given: Sequence[Tensor]) -> StageOutputs:
-    logits, deltas = given[:2]
-    if isinstance(box_head, DIIHead):  # Sparse R-CNN's has a row for each image, and a sigmoid for each class
-        logits = functional.pad(logits.flatten(0, 1), (0, 1))
-        deltas = deltas.flatten(0, 1)
-    return StageOutputs(rois, logits, deltas).without_padding()
-
-
 @contextmanager
-def recording(detector: BaseDetector, parts: set[Part]) -> Iterator[Outputs]:
-    """Fills the outputs, always with the backbone's, while the detector makes a forward pass."""
+def _recording(detector: BaseDetector, parts: set[Part]) -> Iterator[Outputs]:
     outputs = Outputs()
     rois = []
+
+    def note_backbone(module: nn.Module, inputs: Any, maps: Any) -> None:
+        outputs.backbone = maps
+
+    def note_neck(module: nn.Module, inputs: Any, maps: Any) -> None:
+        outputs.neck = maps
+
+    def note_rpn(module: nn.Module, inputs: Any, maps: Any) -> None:
+        outputs.objectness, outputs.rpn_deltas = maps[:2]
+
+    def note_rois(extractor: nn.Module, inputs: Any, pooled: Any) -> None:
+        rois.append(inputs[1])
+
+    def note_stage(box_head: nn.Module, inputs: Any, given: Any) -> None:
+        logits, deltas = given[:2]
+        if isinstance(box_head, DIIHead):  # Sparse R-CNN's has a row for each image, and a sigmoid for each class
+            logits = functional.pad(logits.flatten(0, 1), (0, 1))
+            deltas = deltas.flatten(0, 1)
+        outputs.stages.append(StageOutputs(rois[-1], logits, deltas).without_padding())
+
     with ExitStack() as hooks:
-
-        def after(module: nn.Module, note: Any) -> None:
-            hooks.enter_context(module.register_forward_hook(lambda module, inputs, output: note(inputs, output)))
-
-        after(detector.backbone, lambda _, maps: vars(outputs).update(backbone=maps))
+        hooks.enter_context(detector.backbone.register_forward_hook(note_backbone))
         if 'neck' in parts:
-            after(detector.neck, lambda _, maps: vars(outputs).update(neck=maps))
+            hooks.enter_context(detector.neck.register_forward_hook(note_neck))
         if 'rpn' in parts:
-            after(detector.rpn_head, lambda _, maps: vars(outputs).update(objectness=maps[0], rpn_deltas=maps[1]))
-        for extractor, box_head in roi_stages(detector) if 'roi' in parts else ():
-            after(extractor, lambda inputs, _: rois.append(inputs[1]))
-            after(
-                box_head, lambda _, given, head=box_head: outputs.stages.append(_stage_outputs(head, rois[-1], given))
-            )
+            hooks.enter_context(detector.rpn_head.register_forward_hook(note_rpn))
+        if 'roi' in parts:
+            for extractor, box_head in roi_stages(detector):
+                hooks.enter_context(extractor.register_forward_hook(note_rois))
+                hooks.enter_context(box_head.register_forward_hook(note_stage))
         yield outputs
 
 
-@torch.no_grad()
-def outputs_on(detector: BaseDetector, inputs: Tensor, rois: Sequence[Tensor], parts: set[Part]) -> Outputs:
-    """Run only as much of a detector as ``parts`` needs, with the given RoIs for each stage."""
-    with recording(detector, parts) as outputs:
-        features = detector.backbone(inputs) if parts == {'backbone'} else detector.extract_feat(inputs)
-        if 'rpn' in parts:
-            detector.rpn_head(features)
-        queries = None
-        for (extractor, box_head), boxes in zip(roi_stages(detector), rois, strict=False):
-            pooled = extractor(features[: extractor.num_inputs], boxes)
-            if isinstance(box_head, DIIHead):  # each of its RoIs comes with a vector, which the stages hand on
-                if queries is None:
-                    queries = detector.rpn_head.init_proposal_features.weight.repeat(len(inputs), 1, 1)
-                queries = box_head(pooled, queries)[2]
-            else:
-                box_head(detector.roi_head.shared_head(pooled) if detector.roi_head.with_shared_head else pooled)
-    return outputs
+def _run_box_heads(detector: BaseDetector, features: Sequence[Tensor], rois: Sequence[Tensor]) -> None:
+    queries = None
+    for (extractor, box_head), boxes in zip(roi_stages(detector), rois, strict=False):
+        pooled = extractor(features[: extractor.num_inputs], boxes)
+        if isinstance(box_head, DIIHead):  # each of its RoIs comes with a vector, which the stages hand on
+            if queries is None:
+                queries = detector.rpn_head.init_proposal_features.weight.repeat(len(features[0]), 1, 1)
+            queries = box_head(pooled, queries)[2]
+        else:
+            box_head(detector.roi_head.shared_head(pooled) if detector.roi_head.with_shared_head else pooled)

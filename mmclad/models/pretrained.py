@@ -10,7 +10,8 @@ from typing import Any
 from mmdet.models.backbones.swin import SwinTransformer, swin_converter
 from torch import Tensor, nn
 
-from mmclad.config.schema import as_list, normalize_name
+from mmclad.config.names import normalize_name
+from mmclad.config.schema import as_list
 from mmclad.errors import InputError, as_input_error, listing
 from mmclad.models.backbones import OPTIONAL_BUFFERS, HubBackbone, TimmBackbone, hub_source, timm_name
 from mmclad.models.weights import Weights
@@ -19,12 +20,8 @@ logger = logging.getLogger(__name__)
 _DERIVED_BUFFERS = re.compile(r'(num_batches_tracked|relative_position_index)$')
 # Tags of timm's for weights that are tuned on ImageNet-1K after other data, or taught by a model that saw more.
 _MORE_THAN_1K = re.compile(r'(?<!mae_)ft_|in12k|jft|ssld|usi_')
-_SWIN_OUTPUT_NORMS = re.compile(
-    r'norm\d\.|model\.hidden_states_norms\.'
-)  # added for detection, so no classifier has them
-
-
-# MERGED: Puts pretrained weights into a detector. MMEngine only warns of weights that do not fit; here they are refused.
+# These are added for detection, so no classifier has them.
+_SWIN_OUTPUT_NORMS = re.compile(r'norm\d\.|model\.hidden_states_norms\.')
 
 
 @dataclass(frozen=True)
@@ -88,11 +85,8 @@ def load_part(detector: nn.Module, part: PretrainedPart, weights: Weights) -> No
     optional = set()
     if isinstance(module, SwinTransformer | HubBackbone):
         optional = set(filter(_SWIN_OUTPUT_NORMS.match, module.state_dict()))
-    if (
-        isinstance(module, SwinTransformer)
-        and module.convert_weights
-        and any(key.startswith('layers.') for key in tensors)
-    ):
+    has_original_names = any(key.startswith('layers.') for key in tensors)
+    if isinstance(module, SwinTransformer) and module.convert_weights and has_original_names:
         tensors = swin_converter(tensors)
     prefix = (part.prefix or part.module).rstrip('.') + '.'
     within = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
@@ -133,29 +127,6 @@ def load_detector(detector: nn.Module, weights: Weights, classes: Sequence[str],
         logger.info('%s does not have the classes %s, which start untrained.', weights.source, listing(fresh))
 
 
-def _map_rows(
-    key: str, old: Tensor, new: Tensor, old_names: Sequence[str], names: Sequence[str], per_class: int
-) -> Tensor:
-    def by_class(rows: Tensor, count: int) -> Tensor:
-        rows = rows[: count * per_class]
-        # A box regressor keeps a class's rows together; a dense classifier repeats the classes for each anchor.
-        return (
-            rows.unflatten(0, (count, per_class))
-            if 'reg' in key
-            else rows.unflatten(0, (per_class, count)).transpose(0, 1)
-        )
-
-    old_labels = {normalize_name(name): label for label, name in enumerate(old_names)}
-    for label, name in enumerate(map(normalize_name, names)):
-        if name in old_labels:
-            by_class(new, len(names))[label] = by_class(old, len(old_names))[old_labels[name]]
-    background = old[len(old_names) * per_class :]
-    if len(background) <= 1:
-        new[len(names) * per_class :] = background
-        return new
-    raise InputError(f'Cannot tell which rows of {key} belong to which class. Load the backbone alone, with init_cfg.')
-
-
 def load_checked(
     module: nn.Module, tensors: Mapping[str, Tensor], source: str, target: str, optional: set[str] | None = None
 ) -> None:
@@ -185,6 +156,27 @@ def load_checked(
     }
     module.load_state_dict({key: tensors.get(key, value) for key, value in current.items()} | extras)
     logger.debug('Loaded %d tensors from %s into the %s.', len(current.keys() & tensors.keys()), source, target)
+
+
+def _map_rows(
+    key: str, old: Tensor, new: Tensor, old_names: Sequence[str], names: Sequence[str], per_class: int
+) -> Tensor:
+    def by_class(rows: Tensor, count: int) -> Tensor:
+        rows = rows[: count * per_class]
+        # A box regressor keeps a class's rows together; a dense classifier repeats the classes for each anchor.
+        if 'reg' in key:
+            return rows.unflatten(0, (count, per_class))
+        return rows.unflatten(0, (per_class, count)).transpose(0, 1)
+
+    old_labels = {normalize_name(name): label for label, name in enumerate(old_names)}
+    for label, name in enumerate(map(normalize_name, names)):
+        if name in old_labels:
+            by_class(new, len(names))[label] = by_class(old, len(old_names))[old_labels[name]]
+    background = old[len(old_names) * per_class :]
+    if len(background) <= 1:
+        new[len(names) * per_class :] = background
+        return new
+    raise InputError(f'Cannot tell which rows of {key} belong to which class. Load the backbone alone, with init_cfg.')
 
 
 def _first_unknown_part(key: str, module_names: set[str]) -> str:

@@ -32,6 +32,7 @@ from mmclad.errors import InputError, suggestion
 from mmclad.files import atomic_writer, check_format, portable_path
 
 logger = logging.getLogger(__name__)
+
 MODEL_FORMAT = 1
 _BOOKKEEPING = (
     'builtins.getattr',
@@ -50,14 +51,6 @@ _MODEL_ZOOS = {'torchvision': get_torchvision_models, 'open-mmlab': get_external
 _PATIENCE_SECONDS = 5
 
 
-class _Inert:
-    """Stands in for the bookkeeping that MMEngine pickles beside the weights."""
-
-    def __init__(self, *args: Any) -> None: ...
-
-    def __setstate__(self, state: Any) -> None: ...
-
-
 @dataclass(frozen=True)
 class Weights:
     """The tensors of a weights file, with its class names if it has them."""
@@ -65,6 +58,41 @@ class Weights:
     source: str
     tensors: dict[str, Tensor]
     classes: list[str] | None = None
+
+
+class NoSuchFile(InputError):
+    """A folder or a Hub repository is there, and lacks the file."""
+
+
+class NotFetched(InputError):
+    """A file is not on this machine, and its server cannot be reached."""
+
+
+@dataclass(frozen=True)
+class HubAddress:
+    """The parts of ``hf://owner/name[@revision][/file]``."""
+
+    repository: str
+    revision: str | None
+    file: str | None
+
+    @classmethod
+    def parse(cls, source: str) -> 'HubAddress':
+        """Read an address. A slash in a branch's name is written %2F, as in the Hub's own addresses."""
+        if not (found := _HUB_ADDRESS.fullmatch(source)):
+            raise InputError(f'The Hub has no model {source}. Give hf://owner/name, or hf://owner/name@revision.')
+        return cls(found[1], found[2] and unquote(found[2]), found[3] or None)
+
+    def __str__(self) -> str:
+        revision = f'@{quote(self.revision, safe="")}' if self.revision else ''
+        return _HUB + self.repository + revision + (f'/{self.file}' if self.file else '')
+
+
+def fetch_weights(source: str) -> Weights:
+    """Read weights from any source that ``locate`` takes."""
+    path = locate(source)
+    assert path is not None
+    return read_weights(path, source)
 
 
 def read_weights(path: Path, source: str | None = None) -> Weights:
@@ -106,43 +134,6 @@ def cpu_state(module: nn.Module) -> dict[str, Tensor]:
     return state
 
 
-class NoSuchFile(InputError):
-    """A folder or a Hub repository is there, and lacks the file."""
-
-
-class NotFetched(InputError):
-    """A file is not on this machine, and its server cannot be reached."""
-
-
-@dataclass(frozen=True)
-class HubAddress:
-    """The parts of ``hf://owner/name[@revision][/file]``."""
-
-    repository: str
-    revision: str | None
-    file: str | None
-
-    @classmethod
-    def parse(cls, source: str) -> 'HubAddress':
-        """Read an address. A slash in a branch's name is written %2F, as in the Hub's own addresses."""
-        if not (found := _HUB_ADDRESS.fullmatch(source)):
-            raise InputError(f'The Hub has no model {source}. Give hf://owner/name, or hf://owner/name@revision.')
-        return cls(found[1], found[2] and unquote(found[2]), found[3] or None)
-
-    def __str__(self) -> str:
-        revision = f'@{quote(self.revision, safe="")}' if self.revision else ''
-        return _HUB + self.repository + revision + (f'/{self.file}' if self.file else '')
-
-
-def pinned(source: str, file: Path | None = None) -> str:
-    """A Hub address with the commit that ``file`` is of, or else the cached weights. Other sources stay as they are."""
-    if not source.startswith(_HUB) or not (file := file or locate(source, download=False)):
-        return source
-    address = HubAddress.parse(source)
-    commit = next(parent.name for parent in file.parents if parent.parent.name == 'snapshots')
-    return str(replace(address, revision=commit))
-
-
 def locate(source: str, download: bool = True) -> Path | None:
     """The local file for ``hf://owner/name[@revision][/file]``, a URL, a model zoo's name, a file or a model's folder.
 
@@ -166,13 +157,6 @@ def locate(source: str, download: bool = True) -> Path | None:
     raise InputError(f'Cannot read weights from {source}. Give hf://owner/name, an http(s) URL or a file.')
 
 
-def fetch_weights(source: str) -> Weights:
-    """Read weights from any source that ``locate`` takes."""
-    path = locate(source)
-    assert path is not None
-    return read_weights(path, source)
-
-
 def file_beside(source: str, name: str) -> Path:
     """Another file of the Hub repository or the folder that has these weights."""
     if source.startswith(_HUB):
@@ -183,6 +167,23 @@ def file_beside(source: str, name: str) -> Path:
     if not (path := (place if place.is_dir() else place.parent) / name).is_file():
         raise NoSuchFile(f'{path.parent} has no {name}, so it is no model that transformers saved.')
     return path
+
+
+def pinned(source: str, file: Path | None = None) -> str:
+    """A Hub address with the commit that ``file`` is of, or else the cached weights. Other sources stay as they are."""
+    if not source.startswith(_HUB) or not (file := file or locate(source, download=False)):
+        return source
+    address = HubAddress.parse(source)
+    commit = next(parent.name for parent in file.parents if parent.parent.name == 'snapshots')
+    return str(replace(address, revision=commit))
+
+
+class _Inert:
+    """Stands in for the bookkeeping that MMEngine pickles beside the weights."""
+
+    def __init__(self, *args: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
 
 
 def _from_hub(source: str, download: bool) -> Path | None:

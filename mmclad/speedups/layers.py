@@ -94,11 +94,8 @@ def send_images_ahead(model: nn.Module) -> None:
         swap_forward(preprocessor, FlippingPreprocessor)
 
 
-# MERGED: RoIAlign as weighted sums of pixels. The stock CPU kernel's backward pass works out each weight for each channel.
-
-
 class SummedRoIAlign(RoIAlign):
-    """RoIAlign that works out the weight of each pixel once, for all channels."""
+    """RoIAlign that works out the weight of each pixel once. The stock CPU kernel does so for each channel."""
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
         if self.pool_mode != 'avg' or not self.aligned or not len(rois) or not rois.isfinite().all():

@@ -28,50 +28,6 @@ _M_MMAP_MAX = -4
 _FUSABLE = ('Adam', 'AdamW')
 
 
-def cpu_has_bfloat16() -> bool:
-    """Whether the processor has instructions for bfloat16. Without them torch emulates it, which is slow."""
-    if platform.machine() in ('aarch64', 'arm64'):
-        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.cpu._is_avx512_bf16_supported()  # which all with AMX have too
-
-
-def gains_from_amp(device: torch.device) -> bool:
-    """Whether mixed precision is worth using on this device."""
-    return device.type != 'cpu' or cpu_has_bfloat16()
-
-
-class LossReader(Generic[Label]):
-    """Turns loss tensors into numbers, at once or one step late."""
-
-    def __init__(self, is_late: bool) -> None:
-        self._is_late = is_late
-        self._waiting: tuple[Label, _Reading] | None = None
-
-    def read(self, label: Label, losses: dict[str, Tensor]) -> tuple[Label, dict[str, float]]:
-        """Hand in labelled losses, and get back those of this call or, if reading late, of the one before.
-
-        The first call has none before it, so it gives back what it was handed.
-        """
-        current = label, _start_copying(losses)
-        (label, finish) = self._waiting or current
-        self._waiting = current if self._is_late else None
-        return label, finish()
-
-
-def _start_copying(losses: dict[str, Tensor]) -> _Reading:
-    values = torch.stack([value.detach().float() for value in losses.values()])
-    names = list(losses)
-    copied = values.to('cpu', non_blocking=True)
-    arrival = torch.cuda.current_stream().record_event() if values.is_cuda else None
-
-    def finish() -> dict[str, float]:
-        if arrival:
-            arrival.synchronize()
-        return dict(zip(names, copied.tolist(), strict=True))
-
-    return finish
-
-
 def tune_process(spec: TuningSpec) -> None:
     """Make the process's memory allocator keep the blocks that it frees."""
     # glibc hands large blocks back to the system, so each step would fault its images and activations in again.
@@ -97,12 +53,6 @@ def tune_model(model: Any, spec: TuningSpec, device: torch.device) -> Any:
     return model
 
 
-def _suppress_by_level(*proposal_configs: Any) -> None:
-    """In one call, NMS would also compare boxes of different levels, which never suppress each other."""
-    for config in filter(None, proposal_configs):
-        config.get('nms', {}).setdefault('split_thr', 0)
-
-
 def tune_features_for_gpu(model: nn.Module, compiler: str | None) -> None:
     """The GPU's fast paths for the backbone and neck. ``compiler`` is a back end of ``torch.compile``."""
     swap_forward(model, FusedWindowMSA)
@@ -111,7 +61,7 @@ def tune_features_for_gpu(model: nn.Module, compiler: str | None) -> None:
             part.to(memory_format=torch.channels_last)
         if compiler:
             compile_training(part, compiler)
-    if isinstance(model, BaseDetector) and not hasattr(model, 'network'):  # mmcv's RoIAlign reads plain memory too
+    if isinstance(model, BaseDetector):  # mmcv's RoIAlign reads plain memory too
         last = model.neck if model.with_neck else model.backbone
         last.register_forward_hook(lambda _, __, maps: tuple(level.contiguous() for level in maps))
 
@@ -124,3 +74,53 @@ def tune_optimizer(optim_wrapper: dict[str, Any], spec: TuningSpec, device: torc
         optimizer.pop('fused', None)
     elif spec.is_on(device.type) and optimizer.get('type') in _FUSABLE and 'foreach' not in optimizer:
         optimizer.setdefault('fused', True)
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether the processor has instructions for bfloat16. Without them torch emulates it, which is slow."""
+    if platform.machine() in ('aarch64', 'arm64'):
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported()  # which all with AMX have too
+
+
+def gains_from_amp(device: torch.device) -> bool:
+    """Whether mixed precision is quicker on this device."""
+    return device.type != 'cpu' or cpu_has_bfloat16()
+
+
+class LossReader(Generic[Label]):
+    """Turns loss tensors into numbers, at once or one step late."""
+
+    def __init__(self, is_late: bool) -> None:
+        self._is_late = is_late
+        self._waiting: tuple[Label, _Reading] | None = None
+
+    def read(self, label: Label, losses: dict[str, Tensor]) -> tuple[Label, dict[str, float]]:
+        """Hand in labelled losses, and get back those of this call or, if reading late, of the one before.
+
+        The first call has none before it, so it gives back what it was handed.
+        """
+        current = label, _start_copying(losses)
+        label, finish = self._waiting or current
+        self._waiting = current if self._is_late else None
+        return label, finish()
+
+
+def _start_copying(losses: dict[str, Tensor]) -> _Reading:
+    values = torch.stack([value.detach().float() for value in losses.values()])
+    names = list(losses)
+    copied = values.to('cpu', non_blocking=True)
+    arrival = torch.cuda.current_stream().record_event() if values.is_cuda else None
+
+    def finish() -> dict[str, float]:
+        if arrival:
+            arrival.synchronize()
+        return dict(zip(names, copied.tolist(), strict=True))
+
+    return finish
+
+
+def _suppress_by_level(*proposal_configs: Any) -> None:
+    """In one call, NMS would also compare boxes of different levels, which never suppress each other."""
+    for config in filter(None, proposal_configs):
+        config.get('nms', {}).setdefault('split_thr', 0)

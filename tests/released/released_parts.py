@@ -1,4 +1,4 @@
-"""A user's extensions, written against the docs/extending.md of format 1. They must run unchanged for ever."""
+"""A user's extensions, as the docs of format 1 had them. Only the changelog's upgrade steps may change them."""
 
 import os
 import signal
@@ -9,11 +9,10 @@ import torch
 from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 
-from mmclad.classification.methods import Batch as StreamBatch
-from mmclad.classification.methods import Sample, Step, StreamMethod, StreamRun
+from mmclad.classification.methods import Sample, Step, StreamBatch, StreamMethod, StreamRun
 from mmclad.errors import InputError
 from mmclad.memory.policies import Policy
-from mmclad.methods import Batch, HeldOut, Method, Run, Task, TrainingData
+from mmclad.methods import Batch, HeldOut, Method, RunContext, Task, TrainingData
 from mmclad.models.distillation_losses import DistillationLoss
 from mmclad.registry import AUGMENTATIONS, DISTILLATION_LOSSES, METHODS, POLICIES
 
@@ -29,7 +28,7 @@ class UsesEveryCall(Method):
         model['test_cfg']['rcnn']['max_per_img'] = 3
 
     def setup(self):
-        if not isinstance(self.run, Run) or self not in self.run.methods or not self.run.batch_size:
+        if not isinstance(self.run, RunContext) or self not in self.run.methods or not self.run.batch_size:
             raise InputError('The run is not as documented.')
 
     def start_task(self, task):

@@ -2,6 +2,4 @@
 
 from mmclad.classification.methods.base import Sample, Step, StreamBatch, StreamMethod, StreamRun
 
-__all__ = ['Batch', 'Sample', 'Step', 'StreamBatch', 'StreamMethod', 'StreamRun']
-
-Batch = StreamBatch  # its released name
+__all__ = ['Sample', 'Step', 'StreamBatch', 'StreamMethod', 'StreamRun']

@@ -13,12 +13,11 @@ from mmclad.registry import METHODS
 _MOST_NUMBERS = 2**29
 
 
-# MERGED: Heads that are solved for, not trained. They keep running sums of the features, and store no image.
-# MERGED: The sums do not depend on the order of the samples, so on frozen features nothing is forgotten.
-
-
 class _SolvedHead(StreamMethod):
-    """Counts the new samples of each class, and sums their features."""
+    """A head that is solved for, not trained. It counts the new samples of each class, and sums their features.
+
+    It stores no image. The sums do not depend on the order of the samples, so on frozen features nothing is forgotten.
+    """
 
     def setup(self) -> None:
         head = self.run.model.head
@@ -87,7 +86,7 @@ class StreamingLDA(_SolvedHead):
         self._sums['products'].addmm_(features.T, features)
 
     def test_head(self) -> dict[str, Tensor]:
-        (counts, features, products) = self._sums.values()
+        counts, features, products = self._sums.values()
         means = self._class_means()
         covariance = (1 - self._shrinkage) * (products - features.T @ means) / counts.sum()
         covariance.diagonal().add_(self._shrinkage)
@@ -142,7 +141,9 @@ class CWR(StreamMethod):
     def setup(self) -> None:
         self._head = self.run.model.head.weight.data
         self._consolidated = torch.zeros_like(self._head)
-        self._past, self._current = self._head.new_zeros(2, len(self._head))  # samples of each class
+        # The samples of each class, in the earlier segments and in this one.
+        self._past = self._head.new_zeros(len(self._head))
+        self._current = torch.zeros_like(self._past)
 
     def before_step(self, step: Step) -> None:
         if not self._current.any():
@@ -172,6 +173,6 @@ class CWR(StreamMethod):
         return dict(consolidated=self._consolidated, past=self._past, current=self._current)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._consolidated, self._past, self._current = (
-            state[key].to(self._head) for key in ('consolidated', 'past', 'current')
-        )
+        self._consolidated = state['consolidated'].to(self._head)
+        self._past = state['past'].to(self._head)
+        self._current = state['current'].to(self._head)

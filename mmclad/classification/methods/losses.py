@@ -87,22 +87,8 @@ class SupervisedContrastive(StreamMethod):
         return dict(supervised_contrastive=self._weight * surprises.sum() / max(len(surprises), 1))
 
 
-def _pairs(batch: StreamBatch) -> tuple[Tensor, Tensor, Tensor]:
-    """The cosine of each pair of features, and which pairs of two samples have the same class and which do not."""
-    unit = functional.normalize(batch.features)
-    same = batch.labels[:, None] == batch.labels
-    return (unit @ unit.T).float(), same & ~torch.eye(len(same), dtype=torch.bool, device=same.device), ~same
-
-
-def _mean_of_active(terms: Tensor) -> Tensor:
-    return terms.sum() / (terms > 0).sum().clamp(min=1)
-
-
-# MERGED: Losses that treat a step's new and replayed samples apart. Each goes with any memory.
-
-
 class ReplayLoss(StreamMethod):
-    """The base of losses that need replayed samples."""
+    """The base of losses that treat a step's new and replayed samples apart. Each goes with any memory."""
 
     def setup(self) -> None:
         if not any(method.memory_size for method in self.run.methods):
@@ -185,16 +171,6 @@ class DERPP(StoredLogits):
         )
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """It is 0 where there is no sample."""
-    return functional.cross_entropy(logits, labels, reduction='sum') / max(len(labels), 1)
-
-
-def _divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    ours, theirs = ((logits / temperature).log_softmax(1) for logits in (student, teacher))
-    return temperature**2 * functional.kl_div(ours, theirs, reduction='batchmean', log_target=True)
-
-
 @METHODS.register_module()
 class LogitDistillation(StoredLogits):
     """Holds replayed samples to the logits that they got on arriving, much as DER does (Buzzega et al., 2020).
@@ -264,3 +240,24 @@ class LwF(StreamMethod):
 
     def _frozen_copy(self) -> Classifier:
         return copy.deepcopy(self.run.model).requires_grad_(False).eval()
+
+
+def _pairs(batch: StreamBatch) -> tuple[Tensor, Tensor, Tensor]:
+    """The cosine of each pair of features, and which pairs of two samples have the same class and which do not."""
+    unit = functional.normalize(batch.features)
+    same = batch.labels[:, None] == batch.labels
+    return (unit @ unit.T).float(), same & ~torch.eye(len(same), dtype=torch.bool, device=same.device), ~same
+
+
+def _mean_of_active(terms: Tensor) -> Tensor:
+    return terms.sum() / (terms > 0).sum().clamp(min=1)
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """It is 0 where there is no sample."""
+    return functional.cross_entropy(logits, labels, reduction='sum') / max(len(labels), 1)
+
+
+def _divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    ours, theirs = ((logits / temperature).log_softmax(1) for logits in (student, teacher))
+    return temperature**2 * functional.kl_div(ours, theirs, reduction='batchmean', log_target=True)

@@ -10,36 +10,10 @@ import torch
 from pydantic import Field, PositiveInt, validate_call
 
 from mmclad.classification.methods import Sample, Step, StreamBatch, StreamMethod
-from mmclad.config.schema import normalize_name
+from mmclad.config.names import normalize_name
 from mmclad.errors import InputError, suggestion
 from mmclad.memory.policies import fair_shares, offer
 from mmclad.registry import METHODS
-
-
-def _draw(samples: Sequence[Sample], count: int) -> list[Sample]:
-    return [samples[index] for index in np.random.permutation(len(samples))[:count]]
-
-
-def _draw_balanced(samples: Sequence[Sample], count: int) -> list[Sample]:
-    """Each class that is there is as likely as any other, so a rare sample may come twice."""
-    if not samples:
-        return []
-    labels = np.array([sample.label for sample in samples])
-    weights = 1 / np.bincount(labels)[labels]
-    return [samples[index] for index in np.random.choice(len(samples), count, p=weights / weights.sum())]
-
-
-class _ByClass:
-    """A uniform sample of each class, from one pass."""
-
-    def __init__(self, classes: int) -> None:
-        self.held: list[list[Sample]] = [[] for _ in range(classes)]
-        self.seen = [0] * classes
-
-    def offer(self, sample: Sample, capacity: int) -> None:
-        """Hold the sample with the chance that reservoir sampling gives it."""
-        offer(self.held[sample.label], sample, self.seen[sample.label], capacity, np.random.randint)
-        self.seen[sample.label] += 1
 
 
 @METHODS.register_module()
@@ -260,3 +234,29 @@ class Mirror(StreamMethod):
 
     def plan(self, steps: list[Step]) -> list[Step]:
         return [replace(step, mirrored=True) for step in steps]
+
+
+class _ByClass:
+    """A uniform sample of each class, from one pass."""
+
+    def __init__(self, classes: int) -> None:
+        self.held: list[list[Sample]] = [[] for _ in range(classes)]
+        self.seen = [0] * classes
+
+    def offer(self, sample: Sample, capacity: int) -> None:
+        """Hold the sample with the chance that reservoir sampling gives it."""
+        offer(self.held[sample.label], sample, self.seen[sample.label], capacity, np.random.randint)
+        self.seen[sample.label] += 1
+
+
+def _draw(samples: Sequence[Sample], count: int) -> list[Sample]:
+    return [samples[index] for index in np.random.permutation(len(samples))[:count]]
+
+
+def _draw_balanced(samples: Sequence[Sample], count: int) -> list[Sample]:
+    """Each class that is there is as likely as any other, so a rare sample may come twice."""
+    if not samples:
+        return []
+    labels = np.array([sample.label for sample in samples])
+    weights = 1 / np.bincount(labels)[labels]
+    return [samples[index] for index in np.random.choice(len(samples), count, p=weights / weights.sum())]

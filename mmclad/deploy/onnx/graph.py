@@ -29,9 +29,9 @@ from mmclad.errors import InputError, listing
 # A width and a height.
 Size = tuple[int, int]
 OPSET = 17
-_YOLOS_RESIZERS = ('InterpolateInitialPositionEmbeddings', 'InterpolateMidPositionEmbeddings')
 INPUT = 'image'
 OUTPUTS = ('boxes', 'scores', 'labels')
+_YOLOS_RESIZERS = ('InterpolateInitialPositionEmbeddings', 'InterpolateMidPositionEmbeddings')
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,8 @@ class Geometry:
             tuple(map(int, pixels[-1, -1])),
         )
         expected = geometry.read(probe)[0]
-        if pixels[:height, :width].shape != expected.shape or not np.allclose(
-            pixels[:height, :width], expected, atol=1
-        ):
+        resized = pixels[:height, :width]
+        if resized.shape != expected.shape or not np.allclose(resized, expected, atol=1):
             names = listing(type(step).__name__ for step in steps)
             raise InputError(f'The ONNX export takes a test_pipeline that only resizes and pads, and this has {names}.')
         return geometry
@@ -85,8 +84,72 @@ class Geometry:
         return mmcv.imresize(pixels, self.size, interpolation=self.interpolation, backend=self.library)[None]
 
 
+def trace(detector: nn.Module, geometry: Geometry) -> onnx.ModelProto:
+    """The graph of a detector that has no fast paths. The detector is of no other use afterwards."""
+    network = _PixelsToBoxes(revert_sync_batchnorm(detector), geometry).eval().requires_grad_(False)
+    image = torch.zeros(1, *geometry.size[::-1], 3, dtype=torch.uint8)
+    file = BytesIO()
+    _fix_position_encodings(network)
+    with _tracing():
+        network(image)  # some modules prepare themselves in their first pass, which must not be traced
+        # The tracing exporter runs other people's backbones as they are, and needs no further package. torch has
+        # deprecated it, so the `onnx` extra bounds torch.
+        torch.onnx.export(
+            network,
+            (image,),
+            file,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=OPSET,
+            input_names=[INPUT],
+            output_names=list(OUTPUTS),
+            dynamic_axes={name: {0: 'detections'} for name in OUTPUTS},
+        )
+        graph = onnx.load_from_string(file.getvalue())
+        graph.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 4
+        _without_float64(graph.graph)
+        onnx.checker.check_model(graph)
+    return graph
+
+
+class _PixelsToBoxes(nn.Module):
+    """All that the graph does: from one RGB image of bytes to its boxes, the surest first."""
+
+    def __init__(self, detector: Any, geometry: Geometry) -> None:
+        super().__init__()
+        self.detector = detector
+        self._geometry = geometry
+        self._routing = Routing(detector)
+        # The pipeline gives BGR, so a preprocessor that swaps the channels makes RGB.
+        self._is_rgb = detector.data_preprocessor._channel_conversion
+
+    def forward(self, image: Tensor) -> Found:
+        # TensorRT takes uint8 only where it goes straight into a Cast.
+        pixels = self._padded_as_in_pipeline(image.float().permute(0, 3, 1, 2))
+        inputs = _with_known_shape(self._normalised(pixels))
+        self._routing.route(inputs)
+        boxes, scores, labels = find_boxes(self.detector, inputs, self._geometry.padded_size[::-1])
+        rows = (scores >= 0).nonzero()[:, 0]
+        return boxes[rows], scores[rows], labels[rows]
+
+    def _padded_as_in_pipeline(self, pixels: Tensor) -> Tensor:
+        width, height = self._geometry.size
+        padded_width, padded_height = self._geometry.padded_size
+        if (width, height) == (padded_width, padded_height):
+            return pixels
+        colour = torch.tensor(self._geometry.padding_colour, dtype=torch.float32)[:, None, None]
+        return functional.pad(pixels - colour, (0, padded_width - width, 0, padded_height - height)) + colour
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        preprocessor = self.detector.data_preprocessor
+        pixels = pixels if self._is_rgb else pixels[:, [2, 1, 0]]
+        if hasattr(preprocessor, 'mean'):
+            pixels = (pixels - preprocessor.mean) / preprocessor.std
+        right, bottom = (-side % preprocessor.pad_size_divisor for side in self._geometry.padded_size)
+        return functional.pad(pixels, (0, right, 0, bottom), value=preprocessor.pad_value)
+
+
 @contextmanager
-def tracing() -> Iterator[None]:
+def _tracing() -> Iterator[None]:
     """Within the block the exporter is quiet and knows two more operators. Its failure becomes a short message."""
     operators: dict[str, Callable[..., Any]] = {'aten::mT': _matrix_transpose, 'aten::movedim': _move_axis}
     for name, symbolic in operators.items():
@@ -103,12 +166,12 @@ def tracing() -> Iterator[None]:
             torch.onnx.unregister_custom_op_symbolic(name, OPSET)
 
 
-def with_known_shape(tensor: Tensor) -> Tensor:
+def _with_known_shape(tensor: Tensor) -> Tensor:
     """The same tensor. The exporter loses track of shapes, and needs them for some operators."""
     return tensor.reshape([int(side) for side in tensor.shape])
 
 
-def fix_position_encodings(model: nn.Module) -> None:
+def _fix_position_encodings(model: nn.Module) -> None:
     """Have each ViT of ``transformers`` resize its position encodings once, since runtimes lack some ways to."""
     for module in model.modules():
         if resize := getattr(module, 'interpolate_pos_encoding', None):
@@ -145,33 +208,6 @@ def _move_axis(graph: Any, value: Any, *places: Any) -> Any:
     return graph.op('Transpose', value, perm_i=order)
 
 
-def trace(detector: nn.Module, geometry: Geometry) -> onnx.ModelProto:
-    """The graph of a detector that has no fast paths. The detector is of no other use afterwards."""
-    network = _PixelsToBoxes(revert_sync_batchnorm(detector), geometry).eval().requires_grad_(False)
-    image = torch.zeros(1, *geometry.size[::-1], 3, dtype=torch.uint8)
-    file = BytesIO()
-    fix_position_encodings(network)
-    with tracing():
-        network(image)  # some modules prepare themselves in their first pass, which must not be traced
-        # The tracing exporter runs other people's backbones as they are, and needs no further package. torch has
-        # deprecated it, so the `onnx` extra bounds torch.
-        torch.onnx.export(
-            network,
-            (image,),
-            file,  # type: ignore[arg-type]
-            dynamo=False,
-            opset_version=OPSET,
-            input_names=[INPUT],
-            output_names=list(OUTPUTS),
-            dynamic_axes={name: {0: 'detections'} for name in OUTPUTS},
-        )
-        graph = onnx.load_from_string(file.getvalue())
-        graph.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 4
-        _without_float64(graph.graph)
-        onnx.checker.check_model(graph)
-    return graph
-
-
 def _without_float64(graph: onnx.GraphProto) -> None:
     """D-FINE and RT-DETR compute their position encodings so, and onnxruntime before 1.24 has no such Cos."""
     tensors = list(graph.initializer)
@@ -189,40 +225,3 @@ def _without_float64(graph: onnx.GraphProto) -> None:
     for value in (*graph.value_info, *graph.output):
         if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
             value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-
-
-class _PixelsToBoxes(nn.Module):
-    """All that the graph does: from one RGB image of bytes to its boxes, the surest first."""
-
-    def __init__(self, detector: Any, geometry: Geometry) -> None:
-        super().__init__()
-        self.detector = detector
-        self._geometry = geometry
-        self._routing = Routing(detector)
-        # The pipeline gives BGR, so a preprocessor that swaps the channels makes RGB.
-        self._is_rgb = detector.data_preprocessor._channel_conversion
-
-    def forward(self, image: Tensor) -> Found:
-        # TensorRT takes uint8 only where it goes straight into a Cast.
-        pixels = self._padded_as_in_pipeline(image.float().permute(0, 3, 1, 2))
-        inputs = with_known_shape(self._normalised(pixels))
-        self._routing.route(inputs)
-        boxes, scores, labels = find_boxes(self.detector, inputs, self._geometry.padded_size[::-1])
-        rows = (scores >= 0).nonzero()[:, 0]
-        return boxes[rows], scores[rows], labels[rows]
-
-    def _padded_as_in_pipeline(self, pixels: Tensor) -> Tensor:
-        (width, height) = self._geometry.size
-        (padded_width, padded_height) = self._geometry.padded_size
-        if (width, height) == (padded_width, padded_height):
-            return pixels
-        colour = torch.tensor(self._geometry.padding_colour, dtype=torch.float32)[:, None, None]
-        return functional.pad(pixels - colour, (0, padded_width - width, 0, padded_height - height)) + colour
-
-    def _normalised(self, pixels: Tensor) -> Tensor:
-        preprocessor = self.detector.data_preprocessor
-        pixels = pixels if self._is_rgb else pixels[:, [2, 1, 0]]
-        if hasattr(preprocessor, 'mean'):
-            pixels = (pixels - preprocessor.mean) / preprocessor.std
-        right, bottom = (-side % preprocessor.pad_size_divisor for side in self._geometry.padded_size)
-        return functional.pad(pixels, (0, right, 0, bottom), value=preprocessor.pad_value)

@@ -1,4 +1,7 @@
-"""How each kind of detector turns a normalised image into boxes, in ONNX's standard operators."""
+"""How each kind of detector turns a normalised image into boxes, in ONNX's standard operators.
+
+MMDetection's own code for this branches on what it finds, and a trace would keep only the branches of one image.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,30 +9,107 @@ from typing import Any
 import torch
 import torchvision
 from mmdet.models import SingleRoIExtractor
-from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mmclad.errors import InputError, listing
 from mmclad.models.adapted_detector import MOST_CHANNELS, THUMBNAIL, AdaptedDetector
-from mmclad.models.adapters import Calibration, LowRank
+from mmclad.models.adapters import LowRankAdapter, OffsetAdapter
 from mmclad.models.expanding_rcnn import ExpandingRCNN, appearance
-from mmclad.models.hub.detector import HubDetector
 from mmclad.models.outputs import roi_stages
 
 # The score of a row that holds no box. With such rows the number of boxes is fixed until the graph's last step.
 NO_BOX = -1.0
-# Boxes as corners, their scores, and their labels.
-Found = tuple[Tensor, Tensor, Tensor]
 _RCNNS = ('FasterRCNN', 'CascadeRCNN', 'TwoStageDetector', 'ExpandingRCNN')
 _BOX_HEADS = ('BBoxHead', 'ConvFCBBoxHead', 'Shared2FCBBoxHead', 'Shared4Conv1FCBBoxHead', 'TemperedBBoxHead')
 _ADVICE = 'It takes Faster R-CNN, Cascade R-CNN, RetinaNet and Hub detectors, with their usual heads and plain NMS.'
 
+# Boxes as corners, their scores, and their labels, while they are traced.
+Found = tuple[Tensor, Tensor, Tensor]
 # The height and width that boxes are cut to.
 Shape = tuple[int, int]
 
 
-def suppress(boxes: Tensor, scores: Tensor, iou: float, min_score: float, most: int) -> Found:
+def check_supported(detector: Any) -> None:
+    """Raise an ``InputError`` that names the parts in the way. A backbone or neck of any type is traced as it is."""
+    if unsupported := list(dict.fromkeys(_unsupported(detector))):
+        raise InputError(f'The ONNX export cannot take this model, because of its {listing(unsupported)}. {_ADVICE}')
+
+
+def find_boxes(detector: Any, inputs: Tensor, shape: Shape) -> Found:
+    """A fixed number of boxes, the surest first. Rows that hold none have the score ``NO_BOX``."""
+    if hasattr(detector, 'find_boxes'):
+        boxes, scores, labels = detector.find_boxes(inputs, [shape])[0]
+        return boxes, scores.masked_fill(scores < detector.score_thr, NO_BOX), labels
+    maps = detector.extract_feat(inputs)
+    return _rcnn(detector, maps, shape) if roi_stages(detector) else _dense(detector.bbox_head, maps, shape)
+
+
+def _rcnn(detector: Any, maps: tuple[Tensor, ...], shape: Shape) -> Found:
+    rois, proposal_scores, _ = _dense(detector.rpn_head, maps, shape, is_rpn=True)
+    all_logits = []
+    for extractor, head in roi_stages(detector):
+        logits, deltas = head(_roi_features(extractor, maps, rois))
+        all_logits.append(logits)
+        boxes = _decoded(head.bbox_coder, rois, deltas, shape).expand(-1, head.num_classes, 4)
+        rois = boxes.gather(1, logits[:, :-1].argmax(1)[:, None, None].expand(-1, 1, 4))[:, 0]  # for a next stage
+    scores = (torch.stack(all_logits).mean(0) / getattr(head, 'temperature', 1)).softmax(1)[:, :-1]
+    scores = scores.masked_fill(proposal_scores[:, None] < 0, NO_BOX)
+    config = detector.roi_head.test_cfg
+    return _suppress_as_configured(boxes.transpose(0, 1), scores.T, config, config.score_thr)
+
+
+def _dense(head: Any, maps: tuple[Tensor, ...], shape: Shape, is_rpn: bool = False) -> Found:
+    """RetinaNet's boxes, or an RPN's. NMS takes each class apart for the one, and each level for the other."""
+    config = head.test_cfg
+    by_level = list(_candidates(head, maps, shape))
+    boxes, scores, groups = map(torch.cat, zip(*by_level, strict=True))
+    if is_rpn:
+        groups = torch.cat([torch.full((len(found[1]),), level) for level, found in enumerate(by_level)])
+    is_taken = groups == torch.arange(len(by_level) if is_rpn else head.num_classes)[:, None]
+    if (min_side := config.get('min_bbox_size', -1)) >= 0:
+        is_taken = is_taken & ((boxes[:, 2:] - boxes[:, :2]).amin(1) > min_side)
+    min_score = NO_BOX / 2 if is_rpn else config.get('score_thr', 0)
+    return _suppress_as_configured(
+        boxes.expand(len(is_taken), -1, 4), torch.where(is_taken, scores, NO_BOX), config, min_score
+    )
+
+
+def _candidates(head: Any, maps: tuple[Tensor, ...], shape: Shape) -> Iterator[Found]:
+    """The best pairs of an anchor and a class on each level."""
+    all_logits, all_deltas = head(maps)
+    sizes = [tuple(map(int, logits.shape[2:])) for logits in all_logits]
+    all_anchors = head.prior_generator.grid_priors(sizes, device='cpu')
+    for logits, deltas, anchors in zip(all_logits, all_deltas, all_anchors, strict=True):
+        logits = logits.permute(0, 2, 3, 1).reshape(-1, head.cls_out_channels)
+        scores = (logits.sigmoid() if head.use_sigmoid_cls else logits.softmax(1)[:, :-1]).flatten()
+        scores, pairs = scores.topk(_at_most(head.test_cfg.get('nms_pre', -1), len(scores)))
+        places = pairs // head.num_classes
+        deltas = deltas.permute(0, 2, 3, 1).reshape(-1, 4)
+        yield _decoded(head.bbox_coder, anchors[places], deltas[places], shape)[:, 0], scores, pairs % head.num_classes
+
+
+def _decoded(coder: Any, priors: Tensor, deltas: Tensor, shape: Shape) -> Tensor:
+    """For each prior, one box or one for each class."""
+    boxes = coder.decode(priors, deltas).reshape(len(priors), -1, 4)
+    return _clipped(boxes, shape) if coder.clip_border else boxes
+
+
+def _clipped(boxes: Tensor, shape: Shape) -> Tensor:
+    return boxes.clamp(min=0).minimum(torch.tensor(shape[::-1] * 2, dtype=torch.float32))
+
+
+def _suppress_as_configured(boxes: Tensor, scores: Tensor, config: Any, min_score: float) -> Found:
+    most = _at_most(config.max_per_img, int(scores.numel()))
+    return _suppress(boxes, scores, config.nms.iou_threshold, min_score, most)
+
+
+def _at_most(limit: int, count: int) -> int:
+    """In MMDetection's configs, a limit of -1 means none."""
+    return min(limit, count) if limit > 0 else count
+
+
+def _suppress(boxes: Tensor, scores: Tensor, iou: float, min_score: float, most: int) -> Found:
     """NMS within each group, and then the ``most`` best boxes of all groups, labelled with their group.
 
     ``boxes`` is groups x candidates x 4, and ``scores`` is groups x candidates.
@@ -42,7 +122,7 @@ def suppress(boxes: Tensor, scores: Tensor, iou: float, min_score: float, most: 
     return boxes.reshape(-1, 4)[places[best]], best_scores, groups[best]
 
 
-def roi_features(extractor: SingleRoIExtractor, maps: tuple[Tensor, ...], boxes: Tensor) -> Tensor:
+def _roi_features(extractor: SingleRoIExtractor, maps: tuple[Tensor, ...], boxes: Tensor) -> Tensor:
     """Each box's features, from the level that suits its size."""
     layers = list(extractor.roi_layers)
     if len(layers) == 1:
@@ -98,33 +178,27 @@ class _RoiAlign(torch.autograd.Function):
         )
 
 
-def check_supported(detector: Any) -> None:
-    """Raise an ``InputError`` that names the parts in the way. A backbone or neck of any type is traced as it is."""
-    if unsupported := list(dict.fromkeys(_unsupported(detector))):
-        raise InputError(f'The ONNX export cannot take this model, because of its {listing(unsupported)}. {_ADVICE}')
-
-
 def _unsupported(detector: Any) -> Iterator[str]:
     kind = type(detector).__name__  # an AdaptedDetector has the name of the detector within it
     if kind in _RCNNS:
         yield from _of_rcnn(detector)
     elif kind in ('RetinaNet', 'SingleStageDetector'):
         yield from _of_dense_head(detector.bbox_head, 'RetinaHead', 'RetinaSepBNHead')
-    elif kind != 'HubDetector':
+    elif not hasattr(detector, 'find_boxes'):
         yield f'type {kind}'
     yield from _unless(detector.data_preprocessor, 'DetDataPreprocessor')
 
 
 def _of_rcnn(detector: Any) -> Iterator[str]:
     roi_head = detector.roi_head
+    stages: list[Any] = roi_stages(detector)
     yield from _of_dense_head(detector.rpn_head, 'RPNHead')
     yield from _unless(roi_head, 'StandardRoIHead', 'CascadeRoIHead')
-    yield from ['shared head'] if roi_head.with_shared_head else []
+    if roi_head.with_shared_head:
+        yield 'shared head'
     yield from _of_nms(roi_head.test_cfg.nms)
-    for extractor, head in roi_stages(detector):
-        yield from _unless(extractor, 'SingleRoIExtractor') or _unless(
-            extractor.get_submodule('roi_layers.0'), 'RoIAlign'
-        )
+    for extractor, head in stages:
+        yield from _unless(extractor, 'SingleRoIExtractor') or _unless(extractor.roi_layers[0], 'RoIAlign')
         yield from _unless(head, *_BOX_HEADS) or _of_outputs(head)
         if getattr(detector, 'extra_heads', None) and any(weight.ndim > 2 for weight in head.parameters()):
             yield 'convolutional box heads for several domains'
@@ -154,109 +228,16 @@ def _unless(part: Any, *kinds: str) -> list[str]:
     return [] if type(part).__name__ in kinds else [type(part).__name__]
 
 
-# MERGED: How each kind of detector turns a normalised image into boxes.
-# MERGED: MMDetection's own code for this branches on what it finds, and a trace would keep only the branches of one image.
-
-
-def find_boxes(detector: Any, inputs: Tensor, shape: Shape) -> Found:
-    """A fixed number of boxes, the surest first. Rows that hold none have the score ``NO_BOX``."""
-    if isinstance(detector, HubDetector):
-        return _hub(detector, inputs, shape)
-    maps = detector.extract_feat(inputs)
-    return _rcnn(detector, maps, shape) if roi_stages(detector) else _dense(detector.bbox_head, maps, shape)
-
-
-def _rcnn(detector: Any, maps: tuple[Tensor, ...], shape: Shape) -> Found:
-    rois, proposal_scores, _ = _dense(detector.rpn_head, maps, shape, is_rpn=True)
-    all_logits = []
-    for extractor, head in roi_stages(detector):
-        logits, deltas = head(roi_features(extractor, maps, rois))
-        all_logits.append(logits)
-        boxes = _decoded(head.bbox_coder, rois, deltas, shape).expand(-1, head.num_classes, 4)
-        rois = boxes.gather(1, logits[:, :-1].argmax(1)[:, None, None].expand(-1, 1, 4))[:, 0]  # for a next stage
-    scores = (torch.stack(all_logits).mean(0) / getattr(head, 'temperature', 1)).softmax(1)[:, :-1]
-    scores = scores.masked_fill(proposal_scores[:, None] < 0, NO_BOX)
-    config = detector.roi_head.test_cfg
-    return _suppressed(boxes.transpose(0, 1), scores.T, config, config.score_thr)
-
-
-def _dense(head: Any, maps: tuple[Tensor, ...], shape: Shape, is_rpn: bool = False) -> Found:
-    """RetinaNet's boxes, or an RPN's. NMS takes each class apart for the one, and each level for the other."""
-    config = head.test_cfg
-    by_level = list(_candidates(head, maps, shape))
-    boxes, scores, groups = map(torch.cat, zip(*by_level, strict=True))
-    if is_rpn:
-        groups = torch.cat([torch.full((len(found[1]),), level) for level, found in enumerate(by_level)])
-    is_taken = groups == torch.arange(len(by_level) if is_rpn else head.num_classes)[:, None]
-    if (min_side := config.get('min_bbox_size', -1)) >= 0:
-        is_taken = is_taken & ((boxes[:, 2:] - boxes[:, :2]).amin(1) > min_side)
-    min_score = NO_BOX / 2 if is_rpn else config.get('score_thr', 0)
-    return _suppressed(boxes.expand(len(is_taken), -1, 4), torch.where(is_taken, scores, NO_BOX), config, min_score)
-
-
-def _candidates(head: Any, maps: tuple[Tensor, ...], shape: Shape) -> Iterator[Found]:
-    """The best pairs of an anchor and a class on each level."""
-    all_logits, all_deltas = head(maps)
-    sizes = [tuple(map(int, logits.shape[2:])) for logits in all_logits]
-    all_anchors = head.prior_generator.grid_priors(sizes, device='cpu')
-    for logits, deltas, anchors in zip(all_logits, all_deltas, all_anchors, strict=True):
-        logits = logits.permute(0, 2, 3, 1).reshape(-1, head.cls_out_channels)
-        scores = (logits.sigmoid() if head.use_sigmoid_cls else logits.softmax(1)[:, :-1]).flatten()
-        scores, pairs = scores.topk(_at_most(head.test_cfg.get('nms_pre', -1), len(scores)))
-        places = pairs // head.num_classes
-        deltas = deltas.permute(0, 2, 3, 1).reshape(-1, 4)
-        yield _decoded(head.bbox_coder, anchors[places], deltas[places], shape)[:, 0], scores, pairs % head.num_classes
-
-
-def _hub(detector: HubDetector, inputs: Tensor, shape: Shape) -> Found:
-    height, width = map(int, inputs.shape[2:])
-    mask = functional.pad(torch.ones(1, *shape, dtype=torch.long), (0, width - shape[1], 0, height - shape[0]))
-    if shape == (height, width) or not detector.family.takes_mask:
-        outputs = detector.run_network(inputs)
-    else:
-        outputs = detector.network(pixel_values=inputs, pixel_mask=mask)
-    logits = outputs.logits[0]
-    boxes = bbox_cxcywh_to_xyxy(outputs.pred_boxes[0]) * detector.box_units(inputs, mask)
-    if detector.family.has_background:
-        scores, labels = logits.softmax(1)[:, :-1].max(1)
-        scores, queries = scores.topk(len(logits))
-        labels = labels[queries]
-    else:
-        scores, pairs = logits.sigmoid().flatten().topk(len(logits))
-        queries = pairs // detector.num_classes
-        labels = pairs % detector.num_classes
-    return _clipped(boxes[queries], shape), scores.masked_fill(scores < detector.score_thr, NO_BOX), labels
-
-
-def _decoded(coder: Any, priors: Tensor, deltas: Tensor, shape: Shape) -> Tensor:
-    """For each prior, one box or one for each class."""
-    boxes = coder.decode(priors, deltas).reshape(len(priors), -1, 4)
-    return _clipped(boxes, shape) if coder.clip_border else boxes
-
-
-def _clipped(boxes: Tensor, shape: Shape) -> Tensor:
-    return boxes.clamp(min=0).minimum(torch.tensor(shape[::-1] * 2, dtype=torch.float32))
-
-
-def _suppressed(boxes: Tensor, scores: Tensor, config: Any, min_score: float) -> Found:
-    most = _at_most(config.max_per_img, int(scores.numel()))
-    return suppress(boxes, scores, config.nms.iou_threshold, min_score, most)
-
-
-def _at_most(limit: int, count: int) -> int:
-    """In MMDetection's configs, a limit of -1 means none."""
-    return min(limit, count) if limit > 0 else count
-
-
-# MERGED: Routing inside the graph. The image's domain picks a set of weights, so the graph has no branches.
-
-
 class Routing:
-    """Takes over the routing of a detector, which is of no other use afterwards. Most detectors have none."""
+    """Takes over the routing of a detector, which is of no other use afterwards. Most detectors have none.
+
+    The image's domain picks a set of weights, so that the graph has no branches.
+    """
 
     def __init__(self, detector: Any) -> None:
         self._detector = detector
-        self._adapters = self._heads = None
+        self._adapters = None
+        self._heads = None
         if isinstance(detector, AdaptedDetector) and detector.adapters:
             self._adapters = _adapter_switch(detector.adapters)
         if isinstance(detector, ExpandingRCNN) and detector.extra_heads:
@@ -297,14 +278,14 @@ def _adapter_switch(domains: nn.ModuleList) -> _Switch:
     attached = domains[-1]
     later = list(map(_tensors, domains))
     for name, adapter in attached.named_children():
-        if isinstance(adapter, LowRank):
+        if isinstance(adapter, LowRankAdapter):
             _share_down(adapter, name, later)
-        elif isinstance(adapter, Calibration):
+        elif isinstance(adapter, OffsetAdapter):
             _fold_offset(adapter, name, later)
     return _Switch(attached, [{name: torch.zeros_like(tensor) for name, tensor in later[0].items()}, *later])
 
 
-def _share_down(adapter: LowRank, name: str, domains: Sequence[dict[str, Tensor]]) -> None:
+def _share_down(adapter: LowRankAdapter, name: str, domains: Sequence[dict[str, Tensor]]) -> None:
     """A convolution needs fixed weights. So the first factor holds all domains', and the second picks among them."""
     rank = len(adapter.down)
     adapter.down.data = torch.cat([tensors.pop(f'{name}.down') for tensors in domains])
@@ -314,7 +295,7 @@ def _share_down(adapter: LowRank, name: str, domains: Sequence[dict[str, Tensor]
         tensors[f'{name}.up'] = functional.pad(tensors[f'{name}.up'], (before, after))
 
 
-def _fold_offset(adapter: Calibration, name: str, domains: Sequence[dict[str, Tensor]]) -> None:
+def _fold_offset(adapter: OffsetAdapter, name: str, domains: Sequence[dict[str, Tensor]]) -> None:
     """A norm needs fixed weights too. Its result is the same for all images, and so becomes the bias."""
     for tensors in domains:
         embedding = tensors.pop(f'{name}.embedding')

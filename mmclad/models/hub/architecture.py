@@ -39,8 +39,6 @@ _RT_DETR = Family(
     has_background=False,
     has_fixed_queries=False,
 )
-
-
 FAMILIES = {
     'detr': Family(
         'DetrImageProcessor', 'model.backbone', 'model.encoder', ('model.input_projection', 'model.position_embedding')

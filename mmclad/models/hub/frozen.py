@@ -56,7 +56,7 @@ class FrozenFeatures:
     def _of_image(self, image: Tensor, mask: Tensor) -> Tensor:
         if self._cache is None:
             return self._encode(image, mask)
-        key = hashlib.sha256(f'{self._fingerprint} {image.device.type} {image.shape} {int(mask.sum())}'.encode())
+        key = hashlib.sha256(f'{self._weights_hash} {image.device.type} {image.shape} {int(mask.sum())}'.encode())
         key.update(image.cpu().contiguous().numpy().data)
         return self._cache(key.hexdigest(), lambda: self._encode(image, mask)).to(image.device)
 
@@ -100,7 +100,7 @@ class FrozenFeatures:
         return backbone.eval().to(self._dtype, memory_format=torch.channels_last)
 
     @cached_property
-    def _fingerprint(self) -> str:
+    def _weights_hash(self) -> str:
         """Stands for all that shapes the output, beside the image."""
         model = self._model
         config = self._model.config

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from mmdet.models import BaseDetector
 from mmdet.models.task_modules.coders.delta_xywh_bbox_coder import bbox2delta
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox2roi, bbox_cxcywh_to_xyxy
@@ -13,20 +14,42 @@ from torch import Tensor
 from torch.nn import functional
 
 from mmclad.config.schema import as_list
-from mmclad.models.hub.detector import HubDetector
-from mmclad.models.outputs import Outputs, Part, StageOutputs
+from mmclad.models.outputs import Outputs, Part, Recorder, StageOutputs
 
 
-def parts_of(detector: HubDetector) -> set[Part]:
-    """The parts that learn, and so can be distilled. The neck is all that lies between the backbone and the heads."""
-    present: dict[Part, bool] = dict(
-        backbone=not detector.frozen, neck=detector.frozen != 'encoder' or detector.family.has_fixed_queries, roi=True
-    )
-    return {part for part, has in present.items() if has}
+class QueryRecorder(Recorder):
+    """For a ``HubDetector``. Its neck is all that lies between the backbone and the heads."""
+
+    why_absent = 'lacks or has frozen'
+
+    def distillable_parts(self) -> set[Part]:
+        student = self.student
+        learns: dict[Part, bool] = dict(
+            backbone=not student.frozen, neck=student.frozen != 'encoder' or student.family.has_fixed_queries, roi=True
+        )
+        return {part for part, is_learning in learns.items() if is_learning}
+
+    @contextmanager
+    def recording(self) -> Iterator[Outputs]:
+        with _recording(self.student) as outputs:
+            yield outputs
+
+    @torch.no_grad()
+    def teacher_outputs(
+        self,
+        teacher: BaseDetector,
+        inputs: Tensor,
+        samples: Sequence[DetDataSample],
+        images: list[int],
+        rois: Sequence[Tensor],
+    ) -> Outputs:
+        with _recording(teacher, rois[0]) as outputs:
+            teacher(inputs[images], [samples[index] for index in images], mode='tensor')
+        return outputs
 
 
 @contextmanager
-def recording(detector: HubDetector, rois: Tensor | None = None) -> Iterator[Outputs]:
+def _recording(detector: BaseDetector, rois: Tensor | None = None) -> Iterator[Outputs]:
     """Fills the outputs during a forward pass. With ``rois``, each of those gets the query that stands for it."""
     outputs = Outputs()
 
@@ -47,15 +70,7 @@ def recording(detector: HubDetector, rois: Tensor | None = None) -> Iterator[Out
         yield outputs
 
 
-@torch.no_grad()
-def outputs_on(detector: HubDetector, inputs: Tensor, samples: Sequence[DetDataSample], rois: Tensor) -> Outputs:
-    """A teacher's outputs, with a query for each of the student's."""
-    with recording(detector, rois) as outputs:
-        detector.run_network(inputs, samples)
-    return outputs
-
-
-def _queries(detector: HubDetector, result: Any, units: Tensor, rois: Tensor | None) -> StageOutputs:
+def _queries(detector: BaseDetector, result: Any, units: Tensor, rois: Tensor | None) -> StageOutputs:
     # In training, queries that are made of noisy labels come before the real ones.
     count = getattr(detector.network.config, 'num_queries', result.logits.shape[1])
     logits = result.logits[:, -count:].float()

@@ -28,7 +28,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mmclad.speedups.layers import mix_in, swap_forward
-from mmclad.speedups.rcnn.heads import MaskingRoIExtractor, Stage, roi_losses, rpn_step, stages_of
+from mmclad.speedups.rcnn.heads import MaskingRoIExtractor, RoIStage, roi_losses, rpn_step, stages_of
 from mmclad.speedups.rcnn.targets import BatchLabels
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def _of_rpn(head: RPNHead, proposing: Any) -> _Conditions:
     yield 'nms', nms.get('type', 'nms') == 'nms' and set(nms) - {'type', 'split_thr'} == {'iou_threshold'}
 
 
-def _of_stage(stage: Stage) -> _Conditions:
+def _of_stage(stage: RoIStage) -> _Conditions:
     head = stage.box_head
     extractor = stage.extractor
     yield 'bbox_roi_extractor', type(extractor) is SingleRoIExtractor

@@ -131,8 +131,8 @@ def _losses(head: RPNHead, outputs: _AnchorOutputs, labels: BatchLabels) -> dict
     )
 
 
-class Stage(NamedTuple):
-    """The parts and settings of one stage."""
+class RoIStage(NamedTuple):
+    """The parts and settings of one stage of a RoI head."""
 
     assigner: Any
     sampler: Any
@@ -143,13 +143,13 @@ class Stage(NamedTuple):
     prefix: str  # of its losses' names
 
 
-def stages_of(head: BaseRoIHead) -> list[Stage]:
+def stages_of(head: BaseRoIHead) -> list[RoIStage]:
     """One for Faster R-CNN, and several for Cascade."""
     parts = head.bbox_assigner, head.bbox_sampler, head.bbox_roi_extractor, head.bbox_head, head.train_cfg
     if not isinstance(head, CascadeRoIHead):
-        return [Stage(*parts, 1, '')]
+        return [RoIStage(*parts, 1, '')]
     return [
-        Stage._make([*(part[index] for part in parts), head.stage_loss_weights[index], f's{index}.'])
+        RoIStage._make([*(part[index] for part in parts), head.stage_loss_weights[index], f's{index}.'])
         for index in range(head.num_stages)
     ]
 
@@ -166,7 +166,7 @@ def roi_losses(
 
 
 def _run_stage(
-    stage: Stage, features: Sequence[Tensor], proposals: PaddedBoxes, labels: BatchLabels
+    stage: RoIStage, features: Sequence[Tensor], proposals: PaddedBoxes, labels: BatchLabels
 ) -> tuple[dict[str, Tensor], PaddedBoxes]:
     """A stage's losses, and its RoIs as it has moved them for the next one."""
     box_head = stage.box_head
@@ -197,7 +197,7 @@ def _run_stage(
     )
 
 
-def _candidates(stage: Stage, proposals: PaddedBoxes, labels: BatchLabels) -> tuple[Tensor, Tensor, int]:
+def _candidates(stage: RoIStage, proposals: PaddedBoxes, labels: BatchLabels) -> tuple[Tensor, Tensor, int]:
     """The boxes to draw from, their owners, and how many at the start of each row are the objects themselves."""
     objects = labels.objects
     owners = assign(stage.assigner, proposals, labels)

@@ -12,10 +12,12 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-_TINY_AREA = 1e-6
-_MOST_GROWTH = math.log(1000 / 16)  # of a side, in one regression
+# In place of an object's index, for a candidate that has none.
 BACKGROUND = -1
 NEITHER = -2
+
+_TINY_AREA = 1e-6
+_MOST_GROWTH = math.log(1000 / 16)  # of a side, in one regression
 # An image's objects are taken so many at a time, so that a crowded one does not raise the peak memory.
 _AT_ONCE = 16
 _POSITIVE, _NEGATIVE, _PADDING = range(3)
@@ -203,24 +205,24 @@ def _choose(is_eligible: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return highest.indices, highest.values >= 0
 
 
-# MERGED: Non-maximum suppression of many groups of boxes at once, as in Cluster-NMS (Zheng et al., 2020).
-# MERGED: torchvision's kernel goes through its boxes one by one, and the host waits for each call. Given all images in one call,
-# MERGED: it would also compare every box with those of all the other images.
-
-
 @torch.no_grad()
 def survivors(boxes: Tensor, is_real: Tensor, iou_threshold: float) -> Tensor:
     """Which boxes greedy suppression keeps, given a row for each group with the best score first.
 
-    A box is kept if no kept box before it overlaps it. Each round applies that rule to the last round's answer, and
-    settles one more link of every chain of overlapping boxes. So the first answer that repeats is the exact one.
+    A box is kept if no kept box before it overlaps it. As in Cluster-NMS (Zheng et al., 2020), each round applies that
+    rule to the last round's answer, and settles one more link of every chain of overlapping boxes. So the first answer
+    that repeats is the exact one.
+
+    torchvision's kernel goes through its boxes one by one, and the host waits for each call. Given all images in one
+    call, it would also compare every box with those of the other images.
     """
     dtype = torch.float16 if boxes.is_cuda else torch.float32  # only whether a count is zero matters
     suppresses = boxes.new_empty(*is_real.shape, is_real.shape[1], dtype=dtype)
     for group, rows in zip(boxes.split(_GROUPS_AT_ONCE), suppresses.split(_GROUPS_AT_ONCE), strict=True):
         rows.copy_((ious(group, group) > iou_threshold).triu_(1))
 
-    kept = candidates = is_real[:, None].to(dtype)
+    candidates = is_real[:, None].to(dtype)
+    kept = candidates
     rounds = _FIRST_ROUNDS
     with torch.autocast(boxes.device.type, enabled=False):
         while True:
