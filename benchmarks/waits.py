@@ -31,8 +31,8 @@ def host_waits(folder: Path) -> Figures:
 
 
 def _count(folder: Path, name: str, batch_size: int, batched: bool) -> int:
+    from benchmarks.wait_counter import WaitCountHook
     from mmclad.jobs import train
-    from mmclad.selftest import hooks  # noqa: F401
 
     out = folder / 'waits.json'
     options = {
@@ -41,7 +41,7 @@ def _count(folder: Path, name: str, batch_size: int, batched: bool) -> int:
         'train_dataloader.batch_size': batch_size,
         'optim_wrapper.clip_grad': None,
         'tuning': dict(cpu=False, gpu=batched, batched=batched, compile=False),
-        'custom_hooks': [dict(type='mmclad.WaitCountHook', out=str(out))],
+        'custom_hooks': [dict(type=WaitCountHook.__name__, out=str(out))],
     }
     train(Workload(folder, 'demo/finetune').experiment(**options), 'none', writes_report=False)
     return sum(read_json(out).values())

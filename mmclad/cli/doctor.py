@@ -10,18 +10,13 @@ from typing import Any
 
 from mmclad.classification.crops import check_frames
 from mmclad.classification.stream import Stream
-from mmclad.cli.flags import (
-    CONFIG_HELP,
-    add_config_flags,
-    config_options,
-)
+from mmclad.cli.flags import CONFIG_HELP, add_config_flags, config_options
 from mmclad.compat import OPENCV_ADVICE, lacks_desktop_library
 from mmclad.compat.extension import uses_stand_in
 from mmclad.config.experiment import Experiment, load_experiment
 from mmclad.datasets.checks import check_images, check_no_leak
 from mmclad.datasets.scenario import Scenario
 from mmclad.errors import InputError, MmcladError
-from mmclad.files.scratch import Scratch
 
 _PACKAGES = ('mmclad', 'torch', 'torchvision', 'numpy', 'cv2', 'mmengine', 'mmcv', 'mmdet', 'timm')
 _ADVICE = 'docs/install.md has versions that work together.'
@@ -35,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--fetch', action='store_true', help="download the config's weights, for nodes that are offline"
     )
-    parser.add_argument('--gpu', action='store_true', help='also train on the GPU for a few minutes, as a self-test')
+    parser.add_argument('--gpu', action='store_true', help="also compare the GPU's fast paths with the plain ones")
 
 
 def run(config: str | None, cfg_options: list[str], data_root: str | None, fetch: bool, gpu: bool) -> int:
@@ -49,7 +44,8 @@ def run(config: str | None, cfg_options: list[str], data_root: str | None, fetch
         experiment = load_experiment(config, config_options(cfg_options, data_root))
         checks |= dict(model=partial(_model, experiment), weights=partial(_weights, experiment, fetch))
         # The machine that fetches weights need not have the data.
-        checks |= dict(data=partial(_data, experiment)) if data_root or not fetch else {}
+        if data_root or not fetch:
+            checks['data'] = partial(_data, experiment)
     problems = sum(not _report(name, check) for name, check in checks.items())
     if gpu:
         problems += _self_test() if _report('gpu', _gpu) else 1
@@ -58,12 +54,11 @@ def run(config: str | None, cfg_options: list[str], data_root: str | None, fetch
 
 
 def _self_test() -> int:
-    from mmclad.selftest.checks import self_test
-    from mmclad.selftest.workload import Workload
+    import torch
 
-    with Scratch() as folder:
-        checks = self_test(folder, Workload.full_size())
-        return sum(not _report(name, check, _GPU_ADVICE) for name, check in checks)
+    from mmclad.selftest import self_test
+
+    return sum(not _report(name, check, _GPU_ADVICE) for name, check in self_test(torch.device('cuda')))
 
 
 def _report(name: str, check: Callable[[], str], advice: str = _ADVICE) -> bool:
@@ -87,13 +82,8 @@ def _ops() -> str:
     import torch
     from mmcv.ops import nms, roi_align
 
-    if (
-        len(
-            {'mmcv', 'mmcv-lite'}
-            & {name.replace('_', '-') for name in metadata.packages_distributions().get('mmcv', ())}
-        )
-        > 1
-    ):
+    installed = {name.replace('_', '-') for name in metadata.packages_distributions().get('mmcv', ())}
+    if {'mmcv', 'mmcv-lite'} <= installed:
         raise InputError('mmcv and mmcv-lite share one folder. Uninstall both, then install one of them.')
     for device in ('cpu', 'cuda') if torch.cuda.is_available() else ('cpu',):
         boxes = torch.tensor([[0.0, 0.0, 0.0, 4.0, 4.0]], device=device)

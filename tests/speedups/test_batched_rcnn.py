@@ -14,15 +14,14 @@ from mmengine.structures import InstanceData
 from support import assert_near, small_config, small_detector
 from torchvision.ops import nms
 
+from benchmarks.wait_counter import counting_waits
 from mmclad.config.schema import TuningSpec, as_list
 from mmclad.detection.learner import DetectionLearner
 from mmclad.methods.distillation import Distillation
 from mmclad.methods.new_classes import ParentLoss
-from mmclad.models.outputs import recording
+from mmclad.models.outputs import Recorder
 from mmclad.seeding import reseed
-from mmclad.selftest.same_draws import same_draws
-from mmclad.selftest.waits import counting_waits
-from mmclad.selftest.workload import random_batch
+from mmclad.selftest import random_batch, same_draws
 from mmclad.speedups.rcnn.detector import BatchedRCNN
 from mmclad.speedups.rcnn.targets import BACKGROUND, NEITHER, BatchLabels, PaddedBoxes, assign, draw, survivors
 from mmclad.speedups.switches import tune_model
@@ -50,7 +49,7 @@ def build(name, **options):
 
 def step(detector, batch):
     data = detector.data_preprocessor(batch, True)
-    with recording(detector, {'roi'}) as outputs:
+    with Recorder(detector, {'roi'}).recording() as outputs:
         loss, terms = detector.parse_losses(detector(data['inputs'], data['data_samples'], mode='loss'))
     weights = [weight for weight in detector.parameters() if weight.requires_grad]
     gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
@@ -118,8 +117,9 @@ def test_methods_that_watch_the_box_head_do_not_see_the_padding():
             method.start_task(SimpleNamespace(index=1, old_classes=3, new_classes=0, labelled=range(3)))
         detector.neck.lateral_convs[0].conv.weight.data *= 1.5
         reseed(0)
+        inputs = data['inputs'].clone()  # the learner paints over crowds in place
         with same_draws(CPU):
-            loss, terms = detector.parse_losses(DetectionLearner(detector, methods)(*data.values()))
+            loss, terms = detector.parse_losses(DetectionLearner(detector, methods)(inputs, data['data_samples']))
         assert all(terms[name] > 0 for name in ('loss_distill_roi_all', 'loss_distill_rpn_replayed', 'loss_parent'))
         results.append((dict(sorted(terms.items())), torch.autograd.grad(loss, list(detector.neck.parameters()))))
     assert_near(*results)

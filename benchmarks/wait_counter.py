@@ -3,20 +3,44 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mmclad.files import write_json
+
 _READS = ('tolist', 'numpy', '__array__', 'cpu')
 _INDEXING = ('index', 'index_put', 'index_put_', '_index_put_impl_')
 _DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+@HOOKS.register_module()
+class WaitCountHook(Hook):
+    """Writes the waits of the last step, from the loaded batch to the logged losses, to a JSON file."""
+
+    priority = 'HIGHEST'
+
+    def __init__(self, out: str) -> None:
+        self._out = Path(out)
+        self._counting = ExitStack()
+
+    def before_train_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+        if runner.iter == runner.max_iters - 1:
+            self._waits = self._counting.enter_context(counting_waits(runner.model))
+
+    def after_step(self, runner: Any) -> None:
+        if runner.iter == runner.max_iters:
+            self._counting.close()
+            write_json(self._out, dict(self._waits))
 
 
 @contextmanager
