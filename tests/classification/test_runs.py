@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 from forked import Forked, without_supervisor
 from streams import PLAIN, Hoarder, stream_arguments
-from support import annotations, edit, finish, read, same_weights
+from support import REPOSITORY, annotations, edit, finish, read, same_weights
 
 from mmclad.classification import learner
 from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import load_experiment
 
 RECIPES = sorted(f'{path.parent.name}/{path.stem}' for path in PACKAGED_CONFIGS.glob('[bc]*_c*/*.py'))
+RECIPES += sorted(str(path.relative_to(REPOSITORY)) for path in REPOSITORY.glob('ablations/bdd_mini_c*/*.py'))
 PROBED = ['custom_imports.imports=[probes]', "custom_hooks=[{'type':'StreamProbe'}]", 'checkpoint.every_steps=2']
 AUGMENTED = "augmentations=[{'type':'RandomRotation','degrees':20}]"
 MIXES = dict(
@@ -72,6 +73,7 @@ def test_the_scores_follow_from_the_kept_predictions(mmclad, drives, tmp_path):
     assert 0 < sum(map(len, read(tmp_path / 'memory' / 'memory.json')['tasks'].values())) <= 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('mix', MIXES)
 def test_neither_stops_nor_extra_tests_change_the_result(mmclad, drives, tmp_path, mix):
     options = [
@@ -137,16 +139,19 @@ def test_an_unlabelled_test_file_is_scored_on_val(mmclad, drives, tmp_path):
     assert trained(mmclad, root, tmp_path / 'run')['split'] == 'val'
 
 
+@pytest.mark.slow
 def test_several_processes_are_refused(drives, tmp_path):
     first, second = without_supervisor(stream_arguments(drives, tmp_path / 'run'))
     assert (first.returncode, second.returncode, second.stderr) == (2, 2, '')
     assert 'error: Online classification runs in one process' in first.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('name', RECIPES)
 def test_each_recipe_runs_and_keeps_the_rules(mmclad, drives, tmp_path, name):
     """Its own methods and model, from random weights, on two samples of generated scenes."""
-    experiment, demo = load_experiment(name), load_experiment(PLAIN)
+    experiment = load_experiment(REPOSITORY / name if name.endswith('.py') else name)
+    demo = load_experiment(PLAIN)
     config = experiment.as_config()
     config.scenario, config.stream.min_area = demo.section('scenario'), 0
     config.scenario.update(order=['day 1'], classes=experiment.settings.scenario.classes)
@@ -185,6 +190,7 @@ optim_wrapper = dict(optimizer=dict(type='SGD', lr=0.01))
     ]
 
 
+@pytest.mark.slow
 def test_the_demo_forgets_less_with_replay(mmclad, tmp_path):
     done = mmclad('demo', '--track', 'classification', '--work-dir', tmp_path)
     plain, replay = (

@@ -114,7 +114,7 @@ def test_a_run_with_crowds_learns_otherwise_than_with_them_deleted(mmclad, own_s
     options = ['--cfg-options', 'scenario.order=[city]', 'train_cfg.max_iters=2', f'model={config_of(name).to_dict()}']
     for change in (only_crowds, without_crowds):
         edit(annotations(own_scenes, 'train'), change)
-        done = mmclad(*train_arguments(own_scenes, tmp_path / change.__name__, *options, 'scenario.drop_empty=False'))
+        done = mmclad(*train_arguments(own_scenes, tmp_path / change.__name__, *options, 'scenario.keep_empty=True'))
         assert done.status == 0, done.err
     assert not same_weights(tmp_path / 'only_crowds', tmp_path / 'without_crowds')
 

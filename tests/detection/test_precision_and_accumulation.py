@@ -89,6 +89,7 @@ def test_accumulation_gives_the_gradient_of_the_whole_batch(mmclad, scenes, tmp_
     assert read(tmp_path / 'results.json')['matrix'] == [[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ('gpus', 'flags'), [(1, []), (1, ['--amp']), (2, ['--amp']), (1, ['--amp', '--cfg-options', 'tuning.gpu=True'])]
 )

@@ -66,6 +66,7 @@ def training(name, scenes, folder, *flags, **changes):
     return train_arguments(scenes, folder / 'run', *flags, '--cfg-options', *words, config=path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('name', METHODS)
 def test_a_stock_config_trains_through_two_tasks(mmclad, scenes, tmp_path, name):
     done = mmclad(*training(name, scenes, tmp_path, '--cfg-options', 'default_hooks.logger.interval=1'))
@@ -81,6 +82,7 @@ def test_a_stock_config_trains_through_two_tasks(mmclad, scenes, tmp_path, name)
         assert float(terms[0]) == 0  # the student starts as its teacher
 
 
+@pytest.mark.slow
 def test_yolox_resumes_exactly_with_its_mosaics_and_its_random_sizes(mmclad, scenes, tmp_path):
     # The first task's first epoch has mosaics, and the others have the L1 loss.
     hooks = [dict(type='YOLOXModeSwitchHook', num_last_epochs=0), dict(type='Probe')]
@@ -93,6 +95,7 @@ def test_yolox_resumes_exactly_with_its_mosaics_and_its_random_sizes(mmclad, sce
     assert same_weights(tmp_path / 'whole/run', tmp_path / 'resumed/run')
 
 
+@pytest.mark.slow
 def test_yolox_learns_from_unlabelled_footage(mmclad, scenes, tmp_path):
     scenario = load_experiment(QUICK).config.scenario.to_dict() | dict(order=['city', 'night'])
     scenario['tasks'][2]['unlabelled'] = dict(footage=['SSLAD-2D/labeled/val'], max_frames=4)

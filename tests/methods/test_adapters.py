@@ -35,6 +35,7 @@ def test_the_base_stays_and_the_router_is_reported(mmclad, scenes, adapted):
     assert json.loads(mmclad('test', adapted, '--json').out)['matrix'] == results['matrix'][-1:]
 
 
+@pytest.mark.slow
 def test_a_borrowed_first_task_and_a_kill_change_nothing(mmclad, scenes, adapted, finished_run, tmp_path):
     train = with_adapters(scenes, tmp_path, '--first-task-from', finished_run)
     assert finish(Forked(train, PROBE_AT='step 2 2', PROBE_DO='SIGKILL')).returncode == -9
@@ -42,6 +43,7 @@ def test_a_borrowed_first_task_and_a_kill_change_nothing(mmclad, scenes, adapted
     assert same_weights(tmp_path, adapted)
 
 
+@pytest.mark.slow
 def test_two_ranks_agree(scenes, tmp_path):
     ranks = without_supervisor(with_adapters(scenes, tmp_path / 'run'), PROBE_DIR=tmp_path)
     assert [rank.returncode for rank in ranks] == [0, 0], ranks

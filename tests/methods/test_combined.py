@@ -67,6 +67,7 @@ def test_the_saved_model_has_its_extra_heads_and_no_teacher(undisturbed):
     assert {key.partition('.')[0] for key in saved.keys() - plain.keys()} == {'extra_heads'}
 
 
+@pytest.mark.slow
 def test_killed_again_and_again_with_earlier_files_deleted(mmclad, own_scenes, undisturbed, tmp_path):
     train = with_methods(own_scenes, tmp_path / 'run')
     for place in ('score generated_test_00009.jpg', 'step 1 2', 'step 2 2'):
@@ -81,6 +82,7 @@ def test_killed_again_and_again_with_earlier_files_deleted(mmclad, own_scenes, u
     assert read(tmp_path / 'run' / 'memory' / 'memory.json') == read(undisturbed / 'memory' / 'memory.json')
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_and_resume_bit_equal(scenes, tmp_path):
     ranks = without_supervisor(with_methods(scenes, tmp_path / 'run'), PROBE_DIR=tmp_path)
     assert [rank.returncode for rank in ranks] == [0, 0], ranks

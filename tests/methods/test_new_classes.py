@@ -93,6 +93,7 @@ def test_the_heads_grow_and_each_task_is_scored_on_its_classes(mmclad, undisturb
     assert remembered & set(OLD)  # or replay would teach those as background
 
 
+@pytest.mark.slow
 def test_kills_around_the_growth_change_nothing(mmclad, scenes, undisturbed, tmp_path):
     for place in ('step 0 5', 'step 1 0', 'step 1 2'):
         assert finish(Forked(incremental(scenes, tmp_path), PROBE_AT=place, PROBE_DO='SIGKILL')).returncode == -9
@@ -100,6 +101,7 @@ def test_kills_around_the_growth_change_nothing(mmclad, scenes, undisturbed, tmp
     assert same_weights(tmp_path, undisturbed)
 
 
+@pytest.mark.slow
 def test_two_ranks_agree(scenes, tmp_path):
     ranks = without_supervisor(incremental(scenes, tmp_path / 'run'), PROBE_DIR=tmp_path)
     assert [rank.returncode for rank in ranks] == [0, 0], ranks

@@ -3,7 +3,8 @@ import re
 import numpy as np
 import pytest
 import torch
-from support import REPOSITORY, finish, same_weights, start_mmclad, train_arguments
+from forked import Forked
+from support import REPOSITORY, finish, same_weights, train_arguments
 
 from mmclad.engine.method_set import build_methods
 from mmclad.errors import InputError
@@ -11,12 +12,13 @@ from mmclad.methods import Method
 from mmclad.registry import METHODS
 
 
-def test_the_example_in_the_docs(scenes, tmp_path):
+def test_the_example_in_the_docs(scenes, tmp_path, monkeypatch):
     method, config = re.findall(r'```python\n(.*?)```', (REPOSITORY / 'docs' / 'extending.md').read_text(), re.DOTALL)
     (tmp_path / 'my_methods.py').write_text(method)
     (tmp_path / 'config.py').write_text(config)
     train = train_arguments(scenes, tmp_path / 'run', '--limit', 8, config=tmp_path / 'config.py')
-    done = finish(start_mmclad(train, PYTHONPATH=tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    done = finish(Forked(train))  # so that the method is not left registered
     assert done.returncode == 0, done.stderr
     logged = re.findall(r'loss_stay_close: ([\d.]+)', (tmp_path / 'run' / 'logs' / 'train.log').read_text())
     assert len(logged) == 3

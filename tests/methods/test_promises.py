@@ -50,6 +50,7 @@ class Gambler(Method):
         return dict(ranks=all_gather_object(get_rank()))
 
 
+@pytest.mark.slow
 def test_a_method_may_draw_in_any_call_and_gather_in_its_state(scenes, tmp_path):
     def train(run, **probe):
         flags = ['--resume', '--cfg-options', *THREE_TASKS[:2], "methods=[{'type':'Gambler'}]"]
@@ -71,6 +72,7 @@ def damage_newest(run, count):
         os.truncate(path, 100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     'options', [[], ["methods=[{'type':'Adapters'}]"], NEW_CLASSES], ids=['most', 'adapters', 'pseudo-labels']
 )
@@ -116,13 +118,14 @@ def test_a_task_smaller_than_its_share_leaves_the_rest_to_the_others(mmclad, own
     assert replayed == [0, 0, 3, 3, 3, 3]
 
 
+@pytest.mark.slow
 def test_two_ranks_with_empty_images_a_teacher_in_the_third_task_and_checkpointed_layers(own_scenes, tmp_path):
     def keep_few_labelled(content):
         content['annotations'] = [box for box in content['annotations'] if box['image_id'] % 8 == 1]
 
     for split in ('train', 'val'):
         edit(annotations(own_scenes, split), keep_few_labelled)
-    options = [*THREE_TASKS[:2], 'scenario.drop_empty=False', 'model.backbone.with_cp=True']
+    options = [*THREE_TASKS[:2], 'scenario.keep_empty=True', 'model.backbone.with_cp=True']
     train = train_arguments(own_scenes, tmp_path / 'run', '--cfg-options', *options, config=ALL_METHODS)
     ranks = without_supervisor(train, PROBE_DIR=tmp_path)
     assert [rank.returncode for rank in ranks] == [0, 0], ranks

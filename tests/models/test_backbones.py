@@ -23,6 +23,7 @@ def with_backbone(**backbone):
     return detection_methods(experiment)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('detector', ['faster', 'cascade'])
 @pytest.mark.parametrize(('backbone', 'narrowest'), [('r50', 256), ('r101', 256), ('swin-t', 96), ('swin-b', 128)])
 def test_the_neck_follows_each_packaged_backbone(detector, backbone, narrowest):

@@ -74,6 +74,7 @@ def test_model_zoo_names_find_torchs_own_cache(server, tmp_path):
     assert locate('torchvision://resnet50', download=False) == cached
 
 
+@pytest.mark.slow
 def test_hub_weights_are_refused_offline_until_they_are_fetched(server, scenes, finished_run, tmp_path):
     server.files = {'/owner/tiny/resolve/main/model.safetensors': safetensors.torch.save(weights(finished_run))}
     hub = dict(HF_HOME=tmp_path / 'hf', HF_HUB_CACHE=tmp_path / 'hf', HF_ENDPOINT=server.url, HF_HUB_DISABLE_XET=1)

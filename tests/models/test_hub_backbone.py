@@ -68,6 +68,7 @@ def test_features_equal_those_of_transformers(published, family):
     assert_same_features(detector_with(published / family).backbone, published / family, 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('name', ['microsoft/swin-tiny-patch4-window7-224', 'facebook/dinov2-small'])
 def test_features_of_the_real_weights_equal_those_of_transformers(name):
     files = [locate(f'hf://{name}/{file}', download=False) for file in ('config.json', 'model.safetensors')]

@@ -69,6 +69,7 @@ print('equal')
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     'backbone',
     [
