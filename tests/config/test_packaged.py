@@ -36,7 +36,7 @@ def test_each_config_builds_and_says_whether_it_keeps_the_rules(path):
     init_default_scope('mmdet')
     experiment = load_experiment(path)
     has_footage = any(task.unlabelled for task in experiment.settings.scenario.tasks)
-    assert has_footage or 'unlabelled' not in path.stem or path.stem == 'unlabelled_all_labels'
+    assert has_footage == ('unlabelled' in path.stem and 'all_labels' not in path.stem)
     assert rules_of(path)['kept'] == ('joint' not in path.stem and not has_footage)
     assert ModelBuilder.of(detection_methods(experiment)[1]).architecture().with_rpn
 

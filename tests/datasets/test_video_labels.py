@@ -267,3 +267,19 @@ def test_a_run_learns_from_a_video_and_leaves_no_frame_behind(mmclad, finished_r
     assert done.status in (0, 3), done.err
     assert mmclad('test', tmp_path / 'run', *data).status == 0
     assert not list(scratch.rglob('*.jpg'))
+
+
+def mot_with(rows):
+    return {'gt/gt.txt': rows, 'img1/000001.jpg': None, 'seqinfo.ini': 'imWidth="100"\nimHeight="50"'}
+
+
+@pytest.mark.parametrize('rows', ['1;1;10;20;30;10\n;;;;;', '"1", "1", "10",20,30,10,\n,,,,,,', '1\t1\t10 20 30 10'])
+def test_mot_rows_are_read_as_spreadsheets_save_them(tmp_path, rows):
+    (frame,) = frames_of(put(tmp_path, mot_with(rows)), classes=['object'])
+    assert frame.boxes.tolist() == [BOX]
+
+
+@pytest.mark.parametrize('row', ['1;1;10,5;20;30;10', '1\t1\t10,5\t20\t30\t10', '1,1,"1,010",20,30,10'])
+def test_a_comma_within_a_mot_number_does_not_shift_the_columns(tmp_path, row):
+    with pytest.raises(InputError, match=r'line 1: .* such as 1234\.5'):
+        frames_of(put(tmp_path, mot_with(row)), classes=['object'])

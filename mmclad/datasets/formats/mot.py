@@ -1,5 +1,6 @@
 """Reads MOTChallenge's ``gt.txt``, which CVAT and other tools for tracking write too: a file for each sequence."""
 
+import csv
 import math
 import re
 from collections import defaultdict
@@ -52,12 +53,19 @@ def sequence_folder(file: Path) -> Path:
 
 def parse_row(line: str) -> _Row:
     """Parse one line, or raise a ValueError that says what is wrong with it."""
+    # A row has one kind of separator, or a decimal comma would part a number and shift the columns after it.
+    row = line.rstrip(',; ')
+    separator = ';' if ';' in row else ','
     try:
-        numbers = list(map(float, re.split(r'\s*[,;]\s*|\s+', line.replace('"', '').rstrip(',; '))))
-    except ValueError:
+        cells = next(csv.reader([row], delimiter=separator, skipinitialspace=True)) if separator in row else row.split()
+        numbers = [float(cell.strip('"')) for cell in cells]
+    except (ValueError, csv.Error):
         numbers = []
     if not (6 <= len(numbers) <= 10 and math.isfinite(sum(numbers)) and numbers[0].is_integer()):
-        raise ValueError('a MOT row has a frame, a track, left, top, width and height, and then a flag and a class')
+        raise ValueError(
+            'a MOT row has a frame, a track, left, top, width and height, and then a flag and a class. Each is a '
+            'number such as 1234.5'
+        )
     if not 0 <= numbers[0] < _MOST_FRAMES:
         raise ValueError(f'the frame must be a number from 1 to {_MOST_FRAMES}')
     frame, track, left, top, width, height = numbers[:6]
@@ -122,7 +130,7 @@ def _class_names(file: Path, rows: Sequence[_Row]) -> dict[int | None, str]:
 
 def _settings(file: Path) -> dict[str, str]:
     info = sequence_folder(file) / 'seqinfo.ini'
-    return {key.lower(): value for key, value in _SETTING.findall(read_text(info))} if info.is_file() else {}
+    return {key.lower(): value.strip('"') for key, value in _SETTING.findall(read_text(info))} if info.is_file() else {}
 
 
 def _images(file: Path, settings: dict[str, str], labelled: Sequence[int], finder: ImageFinder) -> dict[int, Path]:

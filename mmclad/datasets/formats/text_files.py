@@ -35,7 +35,8 @@ def parse_lines(path: Path, parse: Callable[[str], Parsed]) -> list[Parsed]:
     """Parse each line that is neither blank nor a comment. A ValueError is reported with its line."""
     rows = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        if (line := line.strip()) and line[0] != '#':
+        line = line.strip()
+        if line.strip(',;') and line[0] != '#':  # a spreadsheet writes the separators of an empty row
             try:
                 rows.append(parse(line))
             except ValueError as error:
