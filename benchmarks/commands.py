@@ -1,10 +1,8 @@
 """Whole processes: scoring a large file, and how soon the light commands finish on small input."""
 
 import json
-import os
 import subprocess
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -27,6 +25,16 @@ truth = COCO('truth.json')
 scores = COCOeval(truth, truth.loadRes('found.json'), 'bbox')
 scores.evaluate(), scores.accumulate(), scores.summarize()
 print(json.dumps(dict(mAP=100 * scores.stats[0], mAP50=100 * scores.stats[1])))
+"""
+# A small process starts each program, since the system never reports a peak of memory below that of the parent.
+_MEASURE = """
+import resource, subprocess, sys, time
+
+began = time.perf_counter()
+status = subprocess.call(sys.argv[2:], stdout=open(sys.argv[1], 'w'), stderr=subprocess.STDOUT)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6)
+sys.exit(status)
 """
 
 
@@ -78,11 +86,10 @@ def in_turn(folder: Path, programs: Mapping[str, Sequence[str]], laps: int) -> d
 
 
 def run_program(folder: Path, name: str, arguments: Sequence[str]) -> Lap:
-    """Run a program. The system never reports a peak of memory below this process's."""
-    began = time.perf_counter()
-    with (folder / f'{name}.out').open('w') as out:
-        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=out, stderr=subprocess.STDOUT)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-    if process.returncode:
-        raise RuntimeError(f'{name} failed:\n{(folder / f"{name}.out").read_text()}')
-    return Lap(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6)
+    """Run a program, with its output in the file NAME.out."""
+    output = folder.absolute() / f'{name}.out'
+    command = [sys.executable, '-I', '-S', '-c', _MEASURE, str(output), sys.executable, *arguments]
+    done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f'{name} failed:\n{output.read_text()}')
+    return Lap(*map(float, done.stdout.split()))
