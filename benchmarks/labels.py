@@ -1,16 +1,13 @@
 """Reading a large set of labels in each format, as training does before its first step."""
 
 import json
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from benchmarks.race import Figures, race, with_speedup
-from mmclad.config.schema import ScenarioSpec
-from mmclad.datasets.scenario import Scenario
+from benchmarks.commands import run_program
+from benchmarks.race import Figures, summary, with_speedup
 
 _WIDTH = 1280
 _HEIGHT = 720
@@ -19,6 +16,14 @@ _LINKS_PER_FILE = 10_000
 # Every image has these 20 boxes, which makes writing quick and reading no quicker.
 _BOXES = np.random.default_rng(0).uniform(8, (980, 420, 300, 300), (20, 4)).round(6).tolist()
 _OBJECTS = [(index % len(_CLASSES), box) for index, box in enumerate(_BOXES)]
+_PARSE = "import json; kept = json.load(open(labels, 'rb'))"
+_READ = f"""
+from mmclad.config.schema import ScenarioSpec
+from mmclad.datasets.scenario import Scenario
+
+task = dict(name='all', train=dict(ann_file=labels, img_dir='images'))
+kept = Scenario(ScenarioSpec(classes={_CLASSES}, tasks=[task])).all_splits()
+"""
 
 
 def read_labels(folder: Path, images: int = 100_000) -> Figures:
@@ -26,7 +31,7 @@ def read_labels(folder: Path, images: int = 100_000) -> Figures:
     _write_images(folder / 'images', images)
     files = dict(coco=_coco(folder, images), bdd100k=_bdd(folder, images))
     return {
-        name: with_speedup(dict(json=_measure(_parse, folder, file), ours=_measure(_read, folder, file)))
+        name: with_speedup(dict(json=_measure(_PARSE, folder, file), ours=_measure(_READ, folder, file)))
         for name, file in files.items()
     }
 
@@ -35,27 +40,13 @@ def read_other_labels(folder: Path, images: int = 10_000) -> Figures:
     """Time the reading of the other formats."""
     _write_images(folder / 'images', images)
     writers = dict(yolo=_yolo, voc=_voc, kitti=_kitti, label_studio=_studio)
-    return {name: _measure(_read, folder, write(folder, images)) for name, write in writers.items()}
+    return {name: _measure(_READ, folder, write(folder, images)) for name, write in writers.items()}
 
 
-def _measure(read: Callable[[Path, str], object], root: Path, labels: str) -> Figures:
-    """Read in a fresh process, so that the peak is that of reading alone."""
-    return race(dict(only=partial(_once, partial(read, root, labels))), laps=1, warm_up=0)['only']
-
-
-def _once(work: Callable[[], object], lap: Callable[[], None]) -> None:
-    lap()
-    _kept = work()  # freeing it is no part of reading
-    lap()
-
-
-def _parse(root: Path, labels: str) -> object:
-    return json.loads((root / labels).read_bytes())
-
-
-def _read(root: Path, labels: str) -> object:
-    task = dict(name='all', train=dict(ann_file=labels, img_dir='images'))
-    return Scenario(ScenarioSpec.model_validate(dict(data_root=str(root), classes=_CLASSES, tasks=[task]))).all_splits()
+def _measure(code: str, root: Path, labels: str) -> Figures:
+    """Read in a fresh process, so that the peak is that of reading alone. Freeing the labels is no part of it."""
+    program = f'labels = {labels!r}\n{code}\nimport os\nos._exit(0)'
+    return summary([run_program(root, 'read', ['-c', program])])
 
 
 def _write_images(folder: Path, images: int) -> None:
