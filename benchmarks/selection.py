@@ -6,10 +6,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from mmclad.deploy.selection.survey import Candidates, choose
 
 from benchmarks.race import Figures, peak_gb
 from mmclad.datasets.near_duplicates import FINGERPRINT_LENGTH
-from mmclad.deploy.selection.survey import Candidates, choose
 
 _WIDTH = 1024
 _CLASSES = 80

@@ -1,102 +1,598 @@
-"""Training, loading a run and predicting, from Python. Torch is imported only when a model is needed."""
+"""Each command as a function. Keywords are the flags' names, and results have the JSON's keys as attributes.
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from os import PathLike
+A mistake raises ``InputError``. A failed gate is a result, and only using that run raises ``GateFailed``.
+Each function imports its job when it is called, so that torch is loaded only if a model has to run.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import wraps
+from importlib import import_module
+from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack
 
-from mmclad.config.experiment import load_experiment
-from mmclad.errors import InputError, MmcladError, suggestion
-from mmclad.runs.folder import RunFolder
+from mmclad.boxes import Boxes, Detector
+from mmclad.errors import GateFailed, InputError, MmcladError, listing, reporting_full_disk
+from mmclad.files import portable_path
+from mmclad.files.scratch import command_scope
+from mmclad.results import Differences, Export, Gate, Inspection, Predictions, Report, Results, Scores, Selection
 
 if TYPE_CHECKING:
-    from mmclad.deploy.predict import Predictor
+    from mmclad.deploy.gating import GateOptions
+    from mmclad.deploy.labels import Labels
+    from mmclad.deploy.run import Box, Run
+    from mmclad.studies.bdd_mini import Cut
 
-__all__ = ['Box', 'InputError', 'MmcladError', 'Run', 'load_run', 'train']
+__all__ = [
+    'Box',
+    'Boxes',
+    'Detector',
+    'GateFailed',
+    'InputError',
+    'MmcladError',
+    'Run',
+    'compare',
+    'export',
+    'gate',
+    'import_',
+    'inspect',
+    'load_model',
+    'load_run',
+    'predict',
+    'prepare',
+    'report',
+    'score',
+    'select',
+    'sweep',
+    'test',
+    'train',
+    'update',
+]
 
-AnyPath = str | PathLike[str]
+AnyPath = str | os.PathLike[str]
+Paths = AnyPath | Iterable[AnyPath]
+Model = AnyPath | Detector
+# A path for each domain. The name may be left out where there is one domain.
+ByDomain = AnyPath | Mapping[str, AnyPath]
+# The points that each domain may fall, or those of several targets: '', 'person' or 'person@small'.
+Drop = float | Mapping[str, float]
+Options = Mapping[str, Any]  # dotted config keys
 
-
-@dataclass(frozen=True)
-class Box:
-    """A detected object, in pixels from the image's top left corner."""
-
-    name: str
-    score: float
-    x: float
-    y: float
-    width: float
-    height: float
-
-
-class Run:
-    """A finished run. Get one from ``train`` or ``load_run``."""
-
-    def __init__(self, path: AnyPath) -> None:
-        self._folder = RunFolder(Path(path))
-        self.path: Path = self._folder.path
-        self.results: dict[str, Any] = self._folder.read_results()
-        self.classes: list[str] = self.results['classes']
-
-    def predict(
-        self,
-        images: AnyPath | Iterable[AnyPath],
-        min_score: float = 0.3,
-        thresholds: Mapping[str, float | None] | None = None,
-    ) -> list[list[Box]]:
-        """The boxes of each image file, the surest first. A single path counts as a list of one.
-
-        A class that has one of the ``thresholds`` is cut at that, and any other at ``min_score``.
-        """
-        least = {name: score for name, score in (thresholds or {}).items() if score is not None}
-        for name in least.keys() - set(self.classes):
-            raise InputError(
-                f'There is a threshold for "{name}", which the model lacks. {suggestion(name, self.classes)}'
-            )
-        paths = [Path(images)] if isinstance(images, str | PathLike) else list(map(Path, images))
-        return [
-            [
-                Box(self.classes[label], score, *box)
-                for score, label, box in sorted(
-                    zip(scores.tolist(), labels.tolist(), boxes.tolist(), strict=True), reverse=True
-                )
-                if score >= least.get(self.classes[label], min_score)
-            ]
-            for boxes, scores, labels in self._predictor(paths)
-        ]
-
-    def thresholds(self, rule: str = 'f1') -> dict[str, float | None]:
-        """Each class's threshold on held-out images, by the rule ``f1``, ``precision=0.9`` or ``recall=0.8``."""
-        from mmclad.deploy.thresholds import class_thresholds
-
-        return class_thresholds(self._folder, rule)
-
-    @cached_property
-    def _predictor(self) -> 'Predictor':
-        from mmclad.deploy.predict import Predictor
-
-        return Predictor(self._folder)
+_SIDES = range(16, 8193)
+_Parameters = ParamSpec('_Parameters')
+_Result = TypeVar('_Result')
 
 
-def load_run(path: AnyPath) -> Run:
+class Reading(TypedDict, total=False):
+    """The keywords that say how a user's labels are read."""
+
+    images: AnyPath | None  # where the images or the video are, if not with the labels
+    map: Mapping[str, str | None] | None  # renames classes. None drops one, and 'ignore' ignores its boxes
+    drop_empty: bool  # images without boxes are unlabelled
+    keep_empty: bool  # images without boxes show no objects
+    reviewed: bool  # boxes with a score are labels, since a person checked them
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ('Box', 'Run'):
+        raise AttributeError(f'mmclad.api has no "{name}"')
+    return getattr(import_module('mmclad.deploy.run'), name)
+
+
+def _job(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """What a job unpacks or decodes is gone when it returns, and a full disk is one plain error."""
+
+    @wraps(function)
+    def run(*args: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+        with reporting_full_disk(), command_scope():
+            return function(*args, **keywords)
+
+    return run
+
+
+def load_run(path: AnyPath) -> 'Run':
     """Open a finished run."""
+    from mmclad.deploy.run import Run
+
     return Run(path)
 
 
+def load_model(model: Model) -> Detector:
+    """The detector that a ``MODEL`` names: a run, public weights, or an export. It gives ``Boxes``."""
+    from mmclad.deploy.run import open_model
+
+    return open_model(model)
+
+
+@_job
 def train(
     config: AnyPath,
     *,
+    data: AnyPath | None = None,
+    val_data: AnyPath | None = None,
+    name: str | None = None,
+    class_graph: AnyPath | None = None,
     data_root: AnyPath | None = None,
     work_dir: AnyPath | None = None,
+    size: Sequence[int] | None = None,
+    first_task_from: AnyPath | None = None,
     resume: bool = False,
-    options: Mapping[str, Any] | None = None,
-) -> Run:
-    """What ``mmclad train`` does. ``options`` has dotted config keys, as ``--cfg-options`` does."""
+    seed: int | None = None,
+    amp: bool = False,
+    limit: int | None = None,
+    no_images: bool = False,
+    launcher: str | None = None,
+    cfg_options: Options | None = None,
+    options: Options | None = None,
+    **reading: Unpack[Reading],
+) -> 'Run':
+    """Train the tasks of a config in turn, or fine-tune public weights on ``data``. ``options`` is ``cfg_options``."""
+    from mmclad.config.experiment import load_experiment, set_input_size
+
+    source = os.fspath(config)
+    labels = _labels(data, 'base' if name is None else name, val_data, data_root, reading)
+    keys = _config_keys({**(options or {}), **(cfg_options or {})}, work_dir, seed, amp, limit, no_images)
+    keys |= _given(first_task_from=_text(first_task_from))
+    sides = _size(size, '--size', least=32)
+    if labels.data is not None:
+        from mmclad.deploy.fine_tuning import Machine, fine_tuning_experiment
+
+        graph = _path(class_graph) if class_graph else None
+        experiment = fine_tuning_experiment(source, labels, graph, keys, Machine.here(launcher), resume, sides)
+    elif '://' in source or (portable_path(source) / 'model.safetensors').is_file():
+        raise InputError(f'{source} is a model, so give the labels to train it on with --data.')
+    elif class_graph or name or val_data or labels.describes_labels:
+        raise InputError('A config names its data itself. The data flags and --class-graph need a MODEL and --data.')
+    else:
+        experiment = load_experiment(source, keys | _root_key(data_root))
+        if sides:
+            set_input_size(experiment.config, sides)
     from mmclad import jobs
 
-    paths = {key: str(path) for key, path in {'scenario.data_root': data_root, 'work_dir': work_dir}.items() if path}
-    experiment = load_experiment(Path(config), {**(options or {}), **paths})
-    jobs.train(experiment, resume=resume)
-    return Run(experiment.settings.work_dir)
+    jobs.train(experiment, launcher, resume)
+    return load_run(experiment.settings.work_dir)
+
+
+@_job
+def import_(
+    config: AnyPath,
+    checkpoint: AnyPath,
+    *,
+    data: AnyPath,
+    work_dir: AnyPath,
+    name: str = 'base',
+    val_data: AnyPath | None = None,
+    class_order: Literal['config', 'annotations'] | None = None,
+    data_root: AnyPath | None = None,
+    no_images: bool = False,
+    cfg_options: Options | None = None,
+    **reading: Unpack[Reading],
+) -> 'Run':
+    """Make a run of an ordinary MMDetection model, with a sample of its old data."""
+    from mmclad import jobs
+    from mmclad.deploy.importing import import_experiment
+
+    _check_choice(class_order, '--class-order', 'config', 'annotations')
+    labels = _labels(data, name, val_data, data_root, reading)
+    keys = _config_keys(cfg_options, work_dir, no_images=no_images)
+    jobs.train(import_experiment(_path(config), _path(checkpoint), labels, class_order, keys), 'none')
+    return load_run(work_dir)
+
+
+@_job
+def update(
+    run: AnyPath,
+    *,
+    name: str,
+    work_dir: AnyPath,
+    data: AnyPath | None = None,
+    val_data: AnyPath | None = None,
+    unlabelled: Paths = (),
+    every: float | None = None,
+    add_classes: bool | str | Sequence[str] | None = None,
+    max_drop: Drop | None = None,
+    max_precision_drop: Drop | None = None,
+    max_recall_drop: Drop | None = None,
+    thresholds: str | None = None,
+    check_data: ByDomain | None = None,
+    force: bool = False,
+    data_root: AnyPath | None = None,
+    resume: bool = False,
+    seed: int | None = None,
+    amp: bool = False,
+    limit: int | None = None,
+    no_images: bool = False,
+    launcher: str | None = None,
+    cfg_options: Options | None = None,
+    **reading: Unpack[Reading],
+) -> 'Run':
+    """Teach a finished run one more domain. The new run's ``gate`` says what it kept, on the first rank."""
+    from mmclad.deploy.gating import run_update
+    from mmclad.deploy.update import update_experiment
+
+    parent = load_run(run)
+    parent.check_is_detection()
+    labels = _labels(data, name, val_data, data_root, reading)
+    keys = _config_keys(cfg_options, work_dir, seed, amp, limit, no_images)
+    supplied = _by_domain(check_data, parent.domains, '--check-data')
+    added = [] if add_classes is True else (None if add_classes in (None, False) else _texts(add_classes))
+    experiment = update_experiment(parent, labels, supplied, added, keys, _texts(unlabelled), _every(every), launcher)
+    options = _gate_options(max_drop, max_precision_drop, max_recall_drop, thresholds, force)
+    run_update(parent, experiment, options, launcher, resume)
+    return load_run(work_dir)
+
+
+@_job
+def gate(
+    old: Model,
+    new: Model | None = None,
+    *,
+    data: ByDomain | None = None,
+    max_drop: Drop | None = None,
+    max_precision_drop: Drop | None = None,
+    max_recall_drop: Drop | None = None,
+    thresholds: str | None = None,
+    **reading: Unpack[Reading],
+) -> Gate:
+    """Judge a new model against an old one, on each domain's labels. Given one update, judge that again."""
+    from mmclad.deploy.gating import judge_again, judge_pair
+    from mmclad.deploy.run import Run, open_model
+
+    first = open_model(old)
+    options = _gate_options(max_drop, max_precision_drop, max_recall_drop, thresholds)
+    domains = first.results.rows[-1:] if isinstance(first, Run) and new is None else ['data']
+    labels = {
+        name: _labels(path, name, None, None, reading) for name, path in _by_domain(data, domains, '--data').items()
+    }
+    if new is not None:
+        return judge_pair(first, open_model(new), options, labels).as_json()
+    if not isinstance(first, Run):
+        raise InputError(f'{first.name} is no update, so give the model to judge after it: mmclad gate OLD NEW.')
+    return judge_again(Run(first.path), options, labels).as_json()
+
+
+@_job
+def select(
+    model: Model,
+    footage: Paths,
+    *,
+    count: int,
+    out: AnyPath,
+    every: float | None = None,
+    min_score: float | None = None,
+    check_data: ByDomain | None = None,
+) -> Selection:
+    """Pick the frames that are worth labelling, write them with pre-labels, and say whether the footage is new."""
+    from mmclad.datasets.footage import Footage
+    from mmclad.deploy.run import Run, open_model, place_for_output
+    from mmclad.deploy.select import select
+
+    opened = open_model(model)
+    place = place_for_output(opened, out)
+    domains = opened.results.columns if isinstance(opened, Run) else ['known']
+    supplied = _by_domain(check_data, domains, '--check-data')
+    stills = Footage(map(portable_path, _texts(footage)), _every(every))
+    return select(opened, stills, _count(count, '--count'), place, _score(min_score), supplied)
+
+
+@_job
+def predict(
+    model: Model,
+    footage: Paths,
+    *,
+    out: AnyPath,
+    every: float | None = None,
+    min_score: float | None = None,
+    thresholds: str | None = None,
+    no_pictures: bool = False,
+) -> Predictions:
+    """Find objects in images and video, and write them as COCO JSON and as pictures."""
+    from mmclad.deploy.predict import predict
+    from mmclad.deploy.run import open_model, place_for_output
+
+    opened = open_model(model)
+    paths = list(map(portable_path, _texts(footage)))
+    place = place_for_output(opened, out)
+    return predict(opened, paths, place, _every(every), _score(min_score), thresholds, has_pictures=not no_pictures)
+
+
+@_job
+def test(
+    model: Model,
+    *,
+    data: AnyPath | None = None,
+    val_data: AnyPath | None = None,
+    split: Literal['val', 'test'] | None = None,
+    by: str | Sequence[str] = (),
+    data_root: AnyPath | None = None,
+    launcher: str | None = None,
+    cfg_options: Options | None = None,
+    **reading: Unpack[Reading],
+) -> Results:
+    """Score any model on labels, or a run again on its held-out images. ``by`` adds slices, as in 'size,weather'."""
+    from mmclad.deploy.run import Run, open_model
+    from mmclad.deploy.testing import score_model, score_stream
+
+    _check_choice(split, '--split', 'val', 'test')
+    labels = _labels(data, 'data', val_data, data_root, reading)
+    has_labels = data is not None or val_data is not None
+    if labels.describes_labels and not has_labels:
+        raise InputError(
+            '--images, --map, --drop-empty, --keep-empty and --reviewed describe labels, so they need --data.'
+        )
+    opened = open_model(model)
+    if isinstance(opened, Run):
+        keys = dict(cfg_options or {}) | _root_key(data_root) | _given(**{'evaluation.split': split})
+        if not (opened.is_detection or has_labels or by):
+            return score_stream(opened, keys, launcher)
+        opened = Run(opened.path, keys) if keys else opened
+    elif cfg_options:
+        raise InputError(f"--cfg-options change a run's config, and {opened.name} is no run.")
+    return score_model(opened, labels, split, _texts(by), launcher)
+
+
+test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it from a module that imports it
+
+
+@_job
+def export(
+    run: AnyPath,
+    *,
+    out: AnyPath,
+    format: Literal['pytorch', 'onnx'] = 'pytorch',
+    thresholds: str | None = None,
+    force: bool = False,
+    frame_size: Sequence[int] | None = None,
+    check_data: ByDomain | None = None,
+    check_images: Paths = (),
+    int8: bool | Paths | None = None,
+    max_drop: Drop | None = None,
+) -> Export:
+    """Write a run's model as files that need no mmclad. ``int8`` is True, or the images to calibrate on."""
+    from mmclad.deploy.export import Shipment, export_pytorch
+
+    _check_choice(format, '--format', 'pytorch', 'onnx')
+    calibration = [] if int8 is True else (None if int8 in (None, False) else _texts(int8))
+    if _drops(max_drop) and calibration is None:
+        raise InputError('--max-drop limits what int8 may lose, so it needs --int8.')
+    for flag, is_given in {
+        '--frame-size': frame_size,
+        '--check-data': check_data,
+        '--check-images': check_images,
+        '--int8': calibration is not None,
+    }.items():
+        if is_given and format != 'onnx':
+            raise InputError(f'{flag} needs --format onnx.')
+    sides = _size(frame_size, '--frame-size')
+    shipment = Shipment(load_run(run), out, thresholds, force)
+    if format == 'pytorch':
+        return export_pytorch(shipment)
+    from mmclad.deploy.onnx.model import check_installed
+
+    check_installed('--format onnx', 'onnx', 'onnxruntime')
+    from mmclad.deploy.onnx.export import OnnxOptions, export_onnx
+
+    named = _by_domain(check_data, shipment.run.domains, '--check-data')
+    supplied = {name: str(portable_path(path).absolute()) for name, path in named.items()}
+    return export_onnx(shipment, OnnxOptions(sides, supplied, _texts(check_images), calibration, _drops(max_drop)))
+
+
+@_job
+def inspect(
+    config: AnyPath | None = None,
+    *,
+    data: AnyPath | None = None,
+    val_data: AnyPath | None = None,
+    draw: AnyPath | None = None,
+    data_root: AnyPath | None = None,
+    cfg_options: Options | None = None,
+    **reading: Unpack[Reading],
+) -> Inspection:
+    """The images and boxes of each task of a config or a run, or of some labels as an update would read them."""
+    from mmclad.deploy.inspection import inspect
+
+    labels = _labels(data, 'data', val_data, data_root, reading)
+    keys = dict(cfg_options or {}) | _root_key(None if data else data_root)
+    return inspect(_text(config), labels, keys, _path(draw) if draw else None)
+
+
+@_job
+def score(
+    truth: AnyPath, predictions: AnyPath, *, interpolation: Literal['coco', 'voc'] = 'coco', reviewed: bool = False
+) -> Scores:
+    """Score a COCO file of predictions from any tool."""
+    from mmclad.evaluation.prediction_files import score_files
+
+    _check_choice(interpolation, '--interpolation', 'coco', 'voc')
+    return Scores(score_files(_path(truth), _path(predictions), interpolation, reviewed))
+
+
+@_job
+def compare(baseline: AnyPath, run: AnyPath, *, metric: str | None = None, resamples: int = 1000) -> Differences:
+    """The difference between two runs, with a paired bootstrap interval over images."""
+    from mmclad.report.comparison import differences
+    from mmclad.runs.run import FinishedRun
+
+    return differences(FinishedRun(baseline), FinishedRun(run), metric, _count(resamples, '--resamples'))
+
+
+@_job
+def report(runs: Paths, *, out: AnyPath = 'report.html', baseline: AnyPath | None = None) -> Report:
+    """Write one HTML page for one run, or for several side by side."""
+    from mmclad.report.comparison import as_text
+    from mmclad.report.page import write_page
+    from mmclad.runs.run import FinishedRun
+
+    paths = [*_texts(baseline or ()), *_texts(runs)]
+    comparison = write_page(list(map(FinishedRun, paths)), _path(out))
+    return Report(path=_path(out), tables=[as_text(comparison)] if comparison else [], failed=[])
+
+
+@_job
+def sweep(
+    configs: Paths,
+    *,
+    seeds: Sequence[int] = (0,),
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    judge_by: Literal['average', 'anytime', 'amca'] | None = None,
+    work_dir: AnyPath = 'work_dirs/sweep',
+    jobs: int | None = None,
+    executor: Literal['slurm', 'local'] | None = None,
+    executor_options: Options | None = None,
+    allow_import: Sequence[str] = (),
+    data_root: AnyPath | None = None,
+    first_task_from: AnyPath | None = None,
+    amp: bool = False,
+    limit: int | None = None,
+    no_images: bool = False,
+    cfg_options: Options | None = None,
+) -> Report:
+    """Run every config with every seed and point of the grid, and write the tables. A text in the grid is as typed."""
+    from mmclad.report.comparison import as_text
+    from mmclad.studies.candidates import list_candidates, parse_grid
+    from mmclad.studies.workers import ClusterWorkers, Workers
+
+    _check_choice(judge_by, '--judge-by', 'average', 'anytime', 'amca')
+    if executor_options and not executor:
+        raise InputError('--executor-options need --executor.')
+    root = _path(work_dir)
+    seeds = list(dict.fromkeys(seeds))
+    keys = _config_keys(cfg_options, None, None, amp, limit, no_images) | _root_key(data_root)
+    keys |= _given(first_task_from=_text(first_task_from))
+    typed = [
+        f'{key}={value if isinstance(value, str) else repr(value)}'
+        for key, values in (grid or {}).items()
+        for value in values
+    ]
+    words = [f'{key}={value!r}' for key, value in keys.items()]
+    candidates = list_candidates(_texts(configs), words, parse_grid(typed), len(seeds))
+    workers = ClusterWorkers(jobs, executor, dict(executor_options or {}), root) if executor else Workers(jobs)
+    from mmclad.studies.sweep import Scheduler, failed_runs, run_sweep
+    from mmclad.studies.tables import tables_output, write_tables
+
+    output = tables_output(root)
+    studies = run_sweep(candidates, seeds, root, Scheduler(workers, allow_import), judge_by)
+    tables = [as_text(comparison, has_caption=True) for comparison in write_tables(studies, output)]
+    return Report(path=root / 'report.html', tables=tables, failed=[run.name for run in failed_runs(studies)])
+
+
+@_job
+def prepare(sample: Literal['bdd-mini'], source: AnyPath, *, out: AnyPath = 'data/bdd-mini') -> 'Cut':
+    """Cut the BDD100K sample from the official download."""
+    from mmclad.studies.bdd_mini import cut_sample
+
+    _check_choice(sample, 'The sample', 'bdd-mini')
+    return cut_sample(_path(source), _path(out))
+
+
+def _labels(
+    data: AnyPath | None, name: str, val_data: AnyPath | None, data_root: AnyPath | None, reading: Reading
+) -> 'Labels':
+    from mmclad.deploy.labels import Labels
+
+    if unknown := reading.keys() - Reading.__annotations__.keys():
+        raise TypeError(f'There is no keyword {listing(sorted(unknown))}.')
+    return Labels(
+        _text(data),
+        name,
+        _text(val_data),
+        images=_text(reading.get('images')),
+        mapping={old: new or None for old, new in (reading.get('map') or {}).items()},
+        drop_empty=reading.get('drop_empty', False),
+        keep_empty=reading.get('keep_empty', False),
+        reviewed=reading.get('reviewed', False),
+        data_root=_text(data_root),
+    )
+
+
+def _config_keys(
+    options: Options | None,
+    work_dir: AnyPath | None,
+    seed: int | None = None,
+    amp: bool = False,
+    limit: int | None = None,
+    no_images: bool = False,
+) -> dict[str, Any]:
+    """The options, with the keywords that stand for config keys. Those win."""
+    plain = {
+        key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in (options or {}).items()
+    }
+    keywords = dict(work_dir=_text(work_dir), seed=seed, amp=amp or None, limit=limit)
+    return plain | _given(**keywords, keep_images=False if no_images else None)
+
+
+def _gate_options(
+    ap: Drop | None, precision: Drop | None, recall: Drop | None, thresholds: str | None, force: bool = False
+) -> 'GateOptions':
+    from mmclad.deploy.gating import GateOptions
+    from mmclad.gate.limits import AP, PRECISION, RECALL
+
+    return GateOptions({AP: _drops(ap), PRECISION: _drops(precision), RECALL: _drops(recall)}, thresholds, force)
+
+
+def _drops(drop: Drop | None) -> dict[str, float]:
+    if isinstance(drop, Mapping):
+        return {target or '': points for target, points in drop.items()}
+    return {} if drop is None else {'': drop}
+
+
+def _by_domain(paths: ByDomain | None, domains: Sequence[str], flag: str) -> dict[str, str]:
+    if isinstance(paths, Mapping) or paths is None:
+        return {name: os.fspath(path) for name, path in (paths or {}).items()}
+    if len(domains) > 1:
+        raise InputError(f'{flag} takes NAME=PATH, where the names are {listing(domains)}, and got "{paths}".')
+    return {domains[0]: os.fspath(paths)}
+
+
+def _root_key(data_root: AnyPath | None) -> dict[str, Any]:
+    return _given(**{'scenario.data_root': _text(data_root)})
+
+
+def _given(**keys: Any) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def _text(path: AnyPath | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
+def _texts(paths: Any) -> list[str]:
+    """One counts as a list of one."""
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def _path(path: AnyPath) -> Path:
+    return portable_path(os.fspath(path))
+
+
+def _check_choice(value: str | None, flag: str, *choices: str) -> None:
+    if value is not None and value not in choices:
+        raise InputError(f'{flag} must be one of {listing(choices)}, and is "{value}".')
+
+
+def _count(count: int, flag: str) -> int:
+    if not isinstance(count, Integral) or count < 1:
+        raise InputError(f'{flag} must be a whole number from 1, and is {count!r}.')
+    return int(count)
+
+
+def _every(seconds: float | None) -> float | None:
+    if seconds is not None and not 1e-6 <= seconds < math.inf:
+        raise InputError(f'--every must be a number of seconds above 0, such as 0.5, and is {seconds:g}.')
+    return seconds
+
+
+def _score(score: float | None) -> float | None:
+    if score is not None and not 0 <= score <= 1:
+        raise InputError(f'--min-score must be from 0 to 1, and is {score:g}.')
+    return score
+
+
+def _size(size: Sequence[int] | None, flag: str, least: int = _SIDES[0]) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    if len(size) != 2 or not all(side in _SIDES and side >= least for side in size):
+        raise InputError(f'{flag} must be a width and a height from {least} to {_SIDES[-1]}, and is {size!r}.')
+    return int(size[0]), int(size[1])

@@ -29,6 +29,12 @@ class DiskFull(MmcladError):
     """A write failed for lack of room. Nothing half-written is left, so the command can be repeated."""
 
 
+class GateFailed(MmcladError):
+    """A model lost more than its limits allow, or was never judged."""
+
+    exit_status = 3
+
+
 class StoppedBySignal(MmcladError):
     """A signal asked the run to stop, and its state is saved."""
 

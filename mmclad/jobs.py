@@ -1,15 +1,13 @@
-"""The two jobs that run a model, for detection and classification alike: training, and scoring again."""
+"""Runs an experiment of either track: picks its trainer, locks its folder, trains, and writes the report."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 from mmclad.classification.trainer import StreamTrainer
 from mmclad.config.experiment import Experiment
 from mmclad.config.options import suggesting_arguments
-from mmclad.config.schema import ScenarioSpec
 from mmclad.detection.trainer import DetectionTrainer
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.process import logging_to, mmdetection_process
@@ -17,8 +15,8 @@ from mmclad.engine.trainer import Trainer
 from mmclad.errors import reporting_full_disk
 from mmclad.files.scratch import command_scope
 from mmclad.report.page import write_report
-from mmclad.runs.folder import RunFolder
 from mmclad.runs.results import versions
+from mmclad.runs.run import FinishedRun
 from mmclad.speedups.switches import gains_from_amp, tune_process
 
 logger = logging.getLogger(__name__)
@@ -62,31 +60,5 @@ def train(
             results = trainer.train()
         with ranks.sharing_errors():  # the other ranks wait, since Slurm ends a job soon after its first task ends
             if ranks.is_main and writes_report and not folder.report.is_file():
-                write_report([folder], folder.report)
+                write_report([FinishedRun(folder.path)], folder.report)
         return results if ranks.is_main else None
-
-
-@command_scope()
-def score_again(
-    run: str | Path,
-    options: Mapping[str, Any],
-    launcher: str | None = None,
-    data: ScenarioSpec | None = None,
-    by: Sequence[str] = (),
-) -> dict[str, Any] | None:
-    """Score a finished run's model, changing nothing in its folder. The first rank returns the results.
-
-    A detector can also be scored on other ``data``, and ``by`` the slices of some keys.
-    """
-    folder = RunFolder(run)
-    with Ranks(launcher) as ranks:
-        with ranks.sharing_errors():
-            earlier = folder.read_results()
-            experiment = folder.read_experiment(options)
-        with open_trainer(experiment, ranks) as trainer:
-            if isinstance(trainer, DetectionTrainer):
-                results = earlier | trainer.test(folder, earlier, data, by)
-            else:
-                results = earlier | trainer.test(folder, earlier)
-    results |= dict(extra_rows={}, summary=dict(average=results['summary']['average']))
-    return results if ranks.is_main else None

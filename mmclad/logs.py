@@ -1,4 +1,4 @@
-"""Routes mmclad's messages and Python's warnings, and leaves the caller's logging as it was."""
+"""Shows progress, and routes mmclad's messages and Python's warnings. The caller's logging stays as it was."""
 
 import logging
 import sys
@@ -7,9 +7,41 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from mmclad.errors import full_disk
+from mmclad.errors import full_disk, printable
 
 _logger = logging.getLogger('mmclad')
+
+
+class ProgressBar:
+    """A bar on standard error, which is gone when it closes."""
+
+    def __init__(self, total: float, done: float = 0, visible: bool = True) -> None:
+        from tqdm import tqdm  # only now, so that a command without a bar starts sooner
+
+        self._bar = tqdm(
+            total=total,
+            initial=done,
+            disable=not visible,
+            smoothing=0,
+            miniters=0,
+            mininterval=0.5 if sys.stderr.isatty() else 30,  # a batch job's output file should stay short
+            leave=False,
+            dynamic_ncols=True,
+            bar_format='{percentage:3.0f}% |{bar:24}| {elapsed}, {remaining} left  {desc}',
+        )
+
+    def advance(self, work: float, status: str) -> None:
+        """Add work that is done, and say what is going on."""
+        self._bar.set_description_str(printable(status), refresh=False)
+        self._bar.update(work)
+
+    def set_total(self, total: float) -> None:
+        """Change the estimate of all work."""
+        self._bar.total = total
+
+    def close(self) -> None:
+        """Take the bar off the terminal."""
+        self._bar.close()
 
 
 @contextmanager

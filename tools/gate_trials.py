@@ -195,7 +195,9 @@ def main() -> None:
         # A parent that failed is built on all the same, so that every trial is made.
         status = _run('update', folder / trial.parent, *trial.flags, '--work-dir', run, '--resume', '--force')
         row = _row(trial, status, read_json(run / 'gate.json'))
-        writer.writerows([row.keys(), row.values()][number > 0 :])
+        if number == 0:
+            writer.writerow(row)
+        writer.writerow(row.values())
         sys.stdout.flush()
 
 

@@ -25,15 +25,15 @@ from mmclad.config.names import SplitName
 from mmclad.config.schema import Rule, ScenarioSpec, Settings
 from mmclad.datasets.checks import check_no_leak
 from mmclad.engine.distributed import Ranks
-from mmclad.engine.hooks import TRAINING_COST, ProgressBar, TrainerHook
+from mmclad.engine.hooks import TRAINING_COST, TrainerHook
 from mmclad.engine.method_set import build_methods, configure_model
 from mmclad.engine.runner import ManagedRunner
 from mmclad.engine.trainer import JOINT, Plan, Trainer
 from mmclad.errors import InputError
 from mmclad.evaluation.summary import CropLabels, accuracy_scores, summarise_stream, to_json
 from mmclad.files import write_json
+from mmclad.logs import ProgressBar
 from mmclad.models.pretrained import pretraining_of
-from mmclad.registry import HOOKS
 from mmclad.runs.checkpoints import Checkpoint
 from mmclad.runs.folder import RunFolder, RunRecord
 from mmclad.runs.frame_store import FrameStore, Record
@@ -141,8 +141,6 @@ class StreamPlan(Plan):
 class StreamTrainer(Trainer[StreamPlan]):
     """A task is a segment. The optimizer and the schedule run on across segments, as the stream has no boundaries."""
 
-    track_hooks = ('SegmentHook', 'AccuracyHook', 'StreamMemoryHook')
-
     def __init__(self, experiment: Experiment, ranks: Ranks) -> None:
         config = copy.deepcopy(experiment.config)
         settings = experiment.settings
@@ -161,6 +159,9 @@ class StreamTrainer(Trainer[StreamPlan]):
         config.model.num_classes = len(settings.scenario.classes)
         configure_model(self.methods, config.model, settings.seed)
         super().__init__(Experiment(config, settings), ranks)
+
+    def track_hooks(self) -> list[TrainerHook]:
+        return [SegmentHook(self), AccuracyHook(self), StreamMemoryHook(self)]
 
     def make_plan(self, resumed: Checkpoint | None) -> StreamPlan:
         return StreamPlan(self.settings, resumed)
@@ -227,7 +228,6 @@ class StreamTrainer(Trainer[StreamPlan]):
         return batch * TRAINING_COST * self.settings.train_dataloader.batch_size + passes * len(self.test_images)
 
 
-@HOOKS.register_module()
 class SegmentHook(TrainerHook[StreamTrainer]):
     """Ends a segment after its last batch. It is tested first and saved next, so a resume never has to test it."""
 
@@ -245,7 +245,6 @@ class SegmentHook(TrainerHook[StreamTrainer]):
         self.trainer.rules.count_parameters()
 
 
-@HOOKS.register_module()
 class AccuracyHook(TrainerHook[StreamTrainer]):
     """Tests the classifier at each segment's end, and as often in between as ``stream.test_every`` says."""
 
@@ -281,7 +280,6 @@ class AccuracyHook(TrainerHook[StreamTrainer]):
         return predicted, scores
 
 
-@HOOKS.register_module()
 class StreamMemoryHook(TrainerHook[StreamTrainer]):
     """Writes the samples that methods hold at the end, for the report."""
 

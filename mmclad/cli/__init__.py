@@ -1,7 +1,6 @@
 """The ``mmclad`` command: parses arguments, and turns errors into one message and an exit status."""
 
 import io
-import keyword
 import logging
 import os
 import signal
@@ -11,10 +10,12 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from types import FrameType, ModuleType
+from types import FrameType
+from typing import Any
 
 from mmclad import __version__
 from mmclad.compat import OPENCV_ADVICE, lacks_desktop_library
+from mmclad.engine.cores import Launch
 from mmclad.errors import (
     InputError,
     MmcladError,
@@ -28,25 +29,25 @@ from mmclad.files.scratch import command_scope
 from mmclad.logs import messages_to
 from mmclad.signals import handling_signals
 
-# Each has a module of its name here, with `add_arguments` and `run`.
+# Each command's module here, which has its `declare_<command>` and `run_<command>`, and its summary.
 COMMANDS = {
-    'train': "train a config's tasks in turn, or fine-tune public weights on your labels",
-    'demo': 'compare fine-tuning with a continual method on generated scenes; needs no data',
-    'inspect': 'show the images and boxes of each task, from the annotations alone',
-    'test': "score a finished run's model again",
-    'score': 'score COCO-format predictions from any tool',
-    'compare': 'the difference between two runs, with a paired bootstrap interval over images',
-    'report': 'one HTML page for one run, or for several side by side',
-    'prepare': 'cut the BDD100K sample from the official download',
-    'sweep': 'run configs by seeds by a grid, and make their tables',
-    'doctor': 'show versions, devices and the ops back end, and what to fix',
-    'import': 'make a run of an ordinary MMDetection model, with a sample of its old data',
-    'update': 'teach a finished run one more domain, and check what it kept',
-    'select': 'pick the frames of some footage that are worth labelling, and say whether it is new',
-    'predict': "find objects with a run's model, as JSON and drawn",
-    'export': "write a run's model as files that need no mmclad",
+    'demo': ('demo', 'compare fine-tuning with a continual method on generated scenes; needs no data'),
+    'train': ('training', "train a config's tasks in turn, or fine-tune public weights on your labels"),
+    'import': ('training', 'make a run of an ordinary MMDetection model, with a sample of its old data'),
+    'select': ('models', 'pick the frames of some footage that are worth labelling, and say whether it is new'),
+    'update': ('training', 'teach a finished run one more domain, and check what it kept'),
+    'gate': ('models', 'judge a new model against an old one, or an update again'),
+    'export': ('models', "write a run's model as files that need no mmclad"),
+    'predict': ('models', 'find objects with any model, as JSON and drawn'),
+    'test': ('models', 'score any model on labels, or a run again'),
+    'inspect': ('scores', 'show the images and boxes of each task, from the annotations alone'),
+    'score': ('scores', 'score COCO-format predictions from any tool'),
+    'compare': ('scores', 'the difference between two runs, with a paired bootstrap interval over images'),
+    'report': ('scores', 'one HTML page for one run, or for several side by side'),
+    'sweep': ('training', 'run configs by seeds by a grid, and make their tables'),
+    'prepare': ('scores', 'cut the BDD100K sample from the official download'),
+    'doctor': ('doctor', 'show versions, devices and the ops back end, and what to fix'),
 }
-_BUILDING_FROM_RUNS = ('train', 'inspect', 'test', 'update', 'select', 'predict', 'export')
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,13 +57,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.reconfigure(errors='backslashreplace')  # names need not fit the locale
     try:
         with (
-            messages_to(_terminal(), logging.INFO),
             handling_signals([signal.SIGHUP, signal.SIGTERM], _exit_at_once),
             reporting_full_disk(),
             _quiet_writer_threads(),
             command_scope(),
         ):
-            status = run_command(sys.argv[1:] if argv is None else argv)
+            arguments = vars(_parse(sys.argv[1:] if argv is None else argv))
+            with messages_to(_terminal(arguments.get('launcher')), logging.INFO):
+                status = _run(arguments)
             sys.stdout.flush()
             return status
     except KeyboardInterrupt:
@@ -85,36 +87,33 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_command(argv: Sequence[str]) -> int:
     """Run a command, and leave its errors and messages to the caller."""
-    arguments = vars(_parse(argv))
-    for module in arguments.pop('allow_import', ()):
+    return _run(vars(_parse(argv)))
+
+
+def _run(arguments: dict[str, Any]) -> int:
+    command = arguments.pop('command')
+    for module in arguments.get('allow_import', ()):
         with as_input_error(f'--allow-import {module}'):
             import_module(module)
-    return _module_of(arguments.pop('command')).run(**arguments) or 0
+    if command != 'sweep':  # which hands them on to its runs
+        arguments.pop('allow_import', None)
+    return _function('run', command)(**arguments) or 0
 
 
 def _parse(argv: Sequence[str]) -> Namespace:
     parser = ArgumentParser('mmclad', description='Teach a detector one domain after another, and see what it kept.')
     parser.add_argument('--version', action='version', version=f'mmclad {__version__}')
     commands = parser.add_subparsers(dest='command', required=True, metavar='COMMAND')
-    for name, summary in COMMANDS.items():
+    for name, (_, summary) in COMMANDS.items():
         # An abbreviation that works today would break when a later flag starts the same way.
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in argv[:1]:  # the other commands are not imported, so that each starts quickly
-            _module_of(name).add_arguments(command)
-        if name in _BUILDING_FROM_RUNS:
-            command.add_argument(
-                '--allow-import',
-                nargs='+',
-                action='extend',
-                default=[],
-                metavar='MODULE',
-                help='import Python modules that the run needs',
-            )
+            _function('declare', name)(command)
     return parser.parse_args(argv)
 
 
-def _module_of(command: str) -> ModuleType:
-    return import_module(f'mmclad.cli.{command}{"_" * keyword.iskeyword(command)}')
+def _function(verb: str, command: str) -> Any:
+    return getattr(import_module(f'mmclad.cli.{COMMANDS[command][0]}'), f'{verb}_{command}')
 
 
 def _flush_or_drop_output() -> None:
@@ -151,10 +150,9 @@ class _AboveTheBar(logging.Handler):
         )
 
 
-def _terminal() -> logging.Handler:
+def _terminal(launcher: str | None) -> logging.Handler:
     """Notes and warnings go to the terminal from the first rank alone."""
-    is_main = os.environ.get('RANK', os.environ.get('SLURM_PROCID', '0')) == '0'
-    return _AboveTheBar(logging.INFO) if is_main else logging.NullHandler()
+    return _AboveTheBar(logging.INFO) if Launch.of(launcher).is_main else logging.NullHandler()
 
 
 def _exit_at_once(number: int, frame: FrameType | None) -> None:

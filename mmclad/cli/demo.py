@@ -1,20 +1,25 @@
-"""``mmclad demo``."""
+"""``mmclad demo``: two methods on generated scenes, or with ``--loop`` the commands of the tutorial."""
 
+import shlex
 from argparse import ArgumentParser
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from mmclad.cli import train
-from mmclad.cli.demo_loop import show_loop
-from mmclad.demo.scenes import write_scenes, write_stream_scenes
-from mmclad.files import portable_path
+from mmclad.cli import run_command
+from mmclad.cli.training import run_train
+from mmclad.demo.scenes import NIGHT_LABELS, label_picks, write_drive, write_scenes, write_stream_scenes
+from mmclad.errors import GateFailed
+from mmclad.files import portable_path, read_json
 from mmclad.files.outputs import Output
 from mmclad.report.comparison import FORMATS, is_on_page
 from mmclad.report.page import write_report
 from mmclad.report.tables import table
 from mmclad.runs.folder import RunFolder
+from mmclad.runs.run import FinishedRun
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class _Track:
     figures: tuple[str, ...]
 
 
+_FRAMES = 200
+_PICKS = 20
 _LAST_WRITTEN = 'SSLAD-2D/labeled/annotations/instance_test.json'
 _TRACKS = dict(
     detection=_Track(
@@ -50,8 +57,8 @@ _TRACKS = dict(
 )
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    """Declare the arguments of ``run``."""
+def declare_demo(parser: ArgumentParser) -> None:
+    """The arguments of ``demo``."""
     parser.add_argument(
         '--work-dir', default='work_dirs/demo', help='where the scenes and the runs go (default: %(default)s)'
     )
@@ -60,10 +67,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     shown.add_argument('--loop', action='store_true', help='show select and an update from an unlabelled video')
 
 
-def run(work_dir: str, track: str, loop: bool) -> None:
+def run_demo(work_dir: str, track: str, loop: bool) -> None:
     """Train with and without a continual method on generated scenes. A demo that was stopped goes on."""
     if loop:
-        show_loop(portable_path(work_dir) / 'loop')
+        _show_loop(portable_path(work_dir) / 'loop')
         return
     folder = portable_path(work_dir)
     demo = _TRACKS[track]
@@ -81,15 +88,49 @@ def run(work_dir: str, track: str, loop: bool) -> None:
     rows = []
     for (name, title), run_folder in zip(demo.runs.items(), runs, strict=True):
         print(f'{demo.subject} of generated scenes, by {title}.', flush=True)
-        if track == 'detection':
-            flags = dict(first_task_from=None if run_folder is runs[0] else str(runs[0].path))
-        else:
-            flags = {'stream.cache_dir': str(folder / 'crops')}
-        train.run(f'{demo.configs}/{name}', [], str(scenes), True, 'none', work_dir=str(run_folder.path), **flags)
+        keywords: dict[str, Any] = dict(data_root=scenes, work_dir=run_folder.path, resume=True, launcher='none')
+        if track == 'classification':
+            keywords['cfg_options'] = {'stream.cache_dir': folder / 'crops'}
+        elif run_folder is not runs[0]:
+            keywords['first_task_from'] = runs[0].path
+        run_train(config=f'{demo.configs}/{name}', **keywords)
         print()
         results = run_folder.read_results()
         rows.append([title, *(results['summary'][figure] for figure in demo.figures)])
     with report.writing() as staged:
-        write_report(runs, staged / page.name)
+        write_report([FinishedRun(run.path) for run in runs], staged / page.name)
     print(table([f'{results["metric"]} on generated scenes', *demo.figures], rows))
     print(f'The report is in {page}')
+
+
+def _show_loop(folder: Path) -> None:
+    """Train on day, pick frames of a night video, and learn night from those and the unlabelled rest."""
+    day = folder / 'day'
+    night = folder / 'night'
+    held_out = folder / 'night-val' / NIGHT_LABELS
+    video = folder / 'drive.avi'
+    picks = folder / 'to-label'
+    labels = folder / 'labelled.json'
+    if not held_out.is_file():
+        with Output(folder, 'mmclad-demo', flag='--work-dir').writing() as staged:
+            write_scenes(staged / 'day-scenes', train=(400, 0, 0, 0))
+            write_drive(staged / video.name, staged / 'drive-scenes', _FRAMES)
+            write_scenes(staged / 'night-val', train=(0, 0, 60, 0), test=0, seed=2)
+
+    only_day = '--cfg-options', 'scenario.order=[city]'
+    _show('train', 'demo/best', '--data-root', folder / 'day-scenes', *only_day, '--work-dir', day, '--resume')
+    if not (picks / 'annotations.json').is_file():
+        _show('select', day, video, '--count', _PICKS, '--out', picks)
+    print(f"\nYou would now label those frames. Here the generator's boxes stand in, as {labels}.")
+    with Output(folder, labels.name, flag='--work-dir').writing() as staged:
+        label_picks(read_json(picks / 'annotations.json')['images'], folder / 'drive-scenes', staged / labels.name)
+    data = '--unlabelled', video, '--data', labels, '--images', folder, '--val-data', held_out
+    with suppress(GateFailed):  # its verdict is printed, and is part of the show
+        _show('update', day, *data, '--name', 'night', '--work-dir', night, '--resume')
+    _show('test', night, '--by', 'size')
+
+
+def _show(*arguments: object) -> None:
+    words = list(map(str, arguments))
+    print(f'\n$ mmclad {shlex.join(words)}', flush=True)
+    run_command(words)

@@ -10,7 +10,7 @@ from typing import Any
 
 from mmclad.classification.crops import check_frames
 from mmclad.classification.stream import Stream
-from mmclad.cli.flags import CONFIG_HELP, add_config_flags, config_options
+from mmclad.cli.flags import CONFIG_HELP, add_config_flags
 from mmclad.compat import OPENCV_ADVICE, lacks_desktop_library
 from mmclad.compat.extension import uses_stand_in
 from mmclad.config.experiment import Experiment, load_experiment
@@ -23,8 +23,8 @@ _ADVICE = 'docs/install.md has versions that work together.'
 _GPU_ADVICE = 'docs/gpus.md says what to switch off.'
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    """Declare the arguments of ``run``."""
+def declare_doctor(parser: ArgumentParser) -> None:
+    """The arguments of ``doctor``."""
     parser.add_argument('config', nargs='?', help=f'also check {CONFIG_HELP}')
     add_config_flags(parser)
     parser.add_argument(
@@ -33,7 +33,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('--gpu', action='store_true', help="also compare the GPU's fast paths with the plain ones")
 
 
-def run(config: str | None, cfg_options: list[str], data_root: str | None, fetch: bool, gpu: bool) -> int:
+def run_doctor(
+    config: str | None, cfg_options: dict[str, Any] | None, data_root: str | None, fetch: bool, gpu: bool
+) -> int:
     """Show versions, devices and the ops back end, and what to fix."""
     if config is None and (fetch or data_root or cfg_options):
         raise InputError('--fetch, --data-root and --cfg-options need a CONFIG.')
@@ -41,7 +43,9 @@ def run(config: str | None, cfg_options: list[str], data_root: str | None, fetch
     checks |= {name: partial(_version, name) for name in _PACKAGES}
     checks |= dict(ops=_ops, devices=_devices)
     if config:
-        experiment = load_experiment(config, config_options(cfg_options, data_root))
+        experiment = load_experiment(
+            config, (cfg_options or {}) | ({'scenario.data_root': data_root} if data_root else {})
+        )
         checks |= dict(model=partial(_model, experiment), weights=partial(_weights, experiment, fetch))
         # The machine that fetches weights need not have the data.
         if data_root or not fetch:

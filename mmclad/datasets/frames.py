@@ -23,8 +23,6 @@ FIRST_NAME = 'name before upload'
 
 # The name that an image had before a run stored it.
 STORED_FROM = 'stored from'
-# Marks a frame from a run of a release that kept no attributes. Later runs pass the mark on.
-NOT_STORED = 'attributes not stored'
 _OF_THE_FILE = frozenset(
     ('id', 'file_name', 'name', 'image', 'width', 'height', 'size', 'coco_url', 'flickr_url', FIRST_NAME, STORED_FROM)
 )
@@ -168,8 +166,3 @@ def scene_attributes(frame: Frame) -> dict[str, str]:
     }
     tidied = {printable(key): printable(tidy_name(text)) for key, text in texts.items() if len(text) <= _LONGEST}
     return {key: text for key, text in tidied.items() if text}
-
-
-def lost_attributes(frames: Iterable[Frame]) -> bool:
-    """Whether any of the frames was stored without its attributes."""
-    return any(NOT_STORED in frame.attributes for frame in frames)

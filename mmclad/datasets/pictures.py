@@ -46,9 +46,9 @@ class Mark:
     text: str
 
 
-def draw(image: Path, marks: Sequence[Mark], out: Path, original: str | None = None) -> None:
-    """Save an image as a JPEG with boxes drawn on it. ``original`` is the image's path from the picture's folder."""
-    picture = open_rgb(image)
+def draw(image: Path | np.ndarray, marks: Sequence[Mark], out: Path, original: str | None = None) -> None:
+    """Save a file or RGB pixels as a JPEG with boxes. ``original`` is the file's path from the picture's folder."""
+    picture = open_rgb(image) if isinstance(image, Path) else Image.fromarray(image)
     canvas = ImageDraw.Draw(picture)
     line = _line_width(picture)
     font = _font(line)
@@ -59,7 +59,9 @@ def draw(image: Path, marks: Sequence[Mark], out: Path, original: str | None = N
         corner = x, max(y - 11 - 3 * line, 0)
         canvas.rectangle(canvas.textbbox(corner, mark.text, font), fill=colour)
         canvas.text(corner, mark.text, 'white', font)
-    note = dict(format=PICTURE_FORMAT, original=original, sha256=original and sha256(image))
+    note = dict(
+        format=PICTURE_FORMAT, original=original, sha256=sha256(image) if original and isinstance(image, Path) else None
+    )
     with atomic_writer(out) as file:
         picture.save(file, 'JPEG', quality=_QUALITY, comment=_COMMENT + json.dumps(note).encode())
 

@@ -1,86 +1,129 @@
-"""Writes a run's detector as files that stock MMDetection reads, or transformers if it came from there."""
+"""Ships a run as files that need no mmclad. Every format needs the gate's word, and carries that and the thresholds."""
 
 import inspect
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-import mmdet.registry
-import safetensors.torch
-import torch
 from mmengine.config import Config
-from torch import nn
 
+from mmclad import __version__
 from mmclad.config.experiment import Experiment, PlainConfig
-from mmclad.deploy.shipping import EXPORT, THRESHOLDS, Shipment
-from mmclad.engine.process import mmdetection_process
+from mmclad.deploy.onnx.model import DESCRIPTION as ONNX_DESCRIPTION
+from mmclad.deploy.onnx.model import GRAPH as ONNX_GRAPH
+from mmclad.deploy.run import AnyPath, Run
 from mmclad.errors import InputError, listing
-from mmclad.models.building import ModelBuilder
-from mmclad.models.hub.detector import HubDetector
-from mmclad.models.pretrained import without_pretrained
-from mmclad.models.weights import cpu_state
+from mmclad.evaluation.operating_points import BEST_F1, DEFAULT_MIN_SCORE, ThresholdRule
+from mmclad.files import check_format, read_json, write_bytes, write_json, writing_to
+from mmclad.files.outputs import Output
+from mmclad.files.scratch import Scratch
+from mmclad.gate.clearance import clear
+from mmclad.gate.verdict import Verdict, verdict_notes
+from mmclad.results import Export
 
-HUB_FILES = ('config.json', 'preprocessor_config.json', 'model.safetensors')
+THRESHOLDS = 'thresholds.json'
+EXPORT = 'export.json'
 THRESHOLDS_FORMAT = 1
 EXPORT_FORMAT = 1
-_REGISTRIES = (mmdet.registry.MODELS, mmdet.registry.TASK_UTILS, mmdet.registry.TRANSFORMS)
 
 
-def hub_files(detector: HubDetector, experiment: Experiment) -> dict[str, bytes]:
-    """The content of each of the folder's files."""
-    network = detector.network
-    classes = experiment.settings.scenario.classes
-    network.config.id2label = dict(enumerate(classes))
-    network.config.label2id = {name: label for label, name in enumerate(classes)}
-    network.config.architectures = [type(network).__name__]
-    # Copies, since safetensors refuses the tensors that D-FINE has under two names.
-    tensors = {key: tensor.clone().contiguous() for key, tensor in network.state_dict().items()}
-    contents = (
-        network.config.to_json_string().encode(),
-        json.dumps(_processor(detector, experiment), indent=2).encode(),
-        safetensors.torch.save(tensors, metadata=dict(format='pt')),
-    )
-    return dict(zip(HUB_FILES, contents, strict=True))
+class Shipment:
+    """A run on its way into a folder. Making it refuses a run that has not passed its gate, unless ``force``."""
 
+    def __init__(self, run: Run, out: AnyPath, rule: str | None = None, force: bool = False) -> None:
+        run.check_is_detection()
+        self.run = run
+        self.place = run.outside(out, '--out')
+        self.clearance = clear(run, force)
+        # The verdict is on the model at the thresholds of the gate's rule.
+        self._rule = str(ThresholdRule.parse((self.clearance.threshold_rule or BEST_F1) if rule is None else rule))
 
-def _processor(detector: HubDetector, experiment: Experiment) -> dict[str, Any]:
-    """The test pipeline and the normalisation, as the settings of an image processor."""
-    config = experiment.config
-    steps = [step for step in config.test_pipeline if not step.type.startswith(('Load', 'Pack'))]
-    preprocessor = config.model.get('data_preprocessor') or {}
-    is_one_resize = [step.type for step in steps] in (['Resize'], ['YolosResize'])
-    if not is_one_resize or not steps[0].get('scale') or not preprocessor.get('bgr_to_rgb'):
-        raise InputError(
-            "An image processor of transformers cannot do what this run's test_pipeline does. It takes RGB images and "
-            'one Resize with a scale.'
+    def claim(self, names: Sequence[str]) -> None:
+        """Refuse a place that cannot take these files, before the checks, which can take minutes."""
+        # Another format's description would pass for that of the new files.
+        self._output = Output(self.place, 'mmclad-export', [*names, THRESHOLDS, EXPORT, ONNX_DESCRIPTION])
+        nearest = next(path for path in (self.place, *self.place.parents) if path.exists())
+        with writing_to(self.place, '--out'), Scratch(nearest):
+            pass
+
+    @cached_property
+    def thresholds(self) -> dict[str, Any]:
+        """Each class's threshold, their rule, and the score at which the gate judges a class that has none."""
+        chosen = self.run.thresholds(self._rule)
+        return dict(thresholds=chosen, threshold_rule=self._rule, fallback_threshold=DEFAULT_MIN_SCORE)
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        """What every format says of the run."""
+        return dict(
+            mmclad=__version__,
+            classes=self.run.classes,
+            **self.thresholds,
+            **self.clearance.as_json(),
+            gate=self.clearance.verdict and verdict_summary(self.clearance.verdict),
         )
-    width, height = scale = steps[0].scale
-    edges = dict(longest_edge=max(scale), shortest_edge=min(scale))
-    return dict(
-        image_processor_type=detector.family.processor,
-        size=edges if steps[0].get('keep_ratio') else dict(width=width, height=height),
-        do_normalize=True,
-        image_mean=[round(value / 255, 8) for value in preprocessor.get('mean', [0] * 3)],
-        image_std=[round(value / 255, 8) for value in preprocessor.get('std', [1] * 3)],
-    )
+
+    def write(self, files: Mapping[str, bytes | dict[str, Any]]) -> list[Path]:
+        """Put the files in the place of an earlier export. One of the same run in the other format stays."""
+        with self._output.writing(keep=self._other_format(is_onnx=ONNX_GRAPH in files)) as staged:
+            for name, content in files.items():
+                if isinstance(content, bytes):
+                    write_bytes(staged / name, content)
+                else:
+                    write_json(staged / name, content, indent=1)
+        return [self.place / name for name in files]
+
+    def _other_format(self, is_onnx: bool) -> list[str]:
+        names = [file.name for file in self._output.earlier if (file.name in (ONNX_GRAPH, ONNX_DESCRIPTION)) != is_onnx]
+        description = EXPORT if is_onnx else ONNX_DESCRIPTION
+        is_current = description in names and self.description.items() <= read_json(self.place / description).items()
+        return names if is_current else []
 
 
-def export(shipment: Shipment) -> list[Path]:
-    """Write the model's files, its thresholds and its description, and return their paths."""
-    experiment = shipment.experiment
-    is_hub = experiment.config.model.type == 'HubDetector'
-    shipment.claim(HUB_FILES if is_hub else ('config.py', 'model.pth'))
+def verdict_summary(verdict: Verdict) -> dict[str, Any]:
+    """A verdict as an export stores it."""
+    return dict(passed=verdict.passed, verdict=verdict.outcome, notes=verdict_notes(verdict))
+
+
+def read_thresholds(path: Path, classes: Sequence[str]) -> dict[str, Any]:
+    """An export's ``thresholds.json``, for the model beside it."""
+    content = read_json(path)
+    check_format(content, THRESHOLDS_FORMAT, path)
+    if list(content.get('thresholds') or ()) != list(classes):
+        raise InputError(f'{path} is not for the classes of the model beside it. Export the run again.')
+    return content
+
+
+def export_pytorch(shipment: Shipment) -> Export:
+    """Write files that stock MMDetection reads, or those that the model's own library does."""
+    import torch  # only now, so that a refusal shows before torch has loaded
+    from mmdet.registry import MODELS
+
+    from mmclad.engine.process import mmdetection_process
+
+    run = shipment.run
+    experiment = run.built_experiment
     with mmdetection_process(experiment.config, torch.device('cpu')):
-        detector = ModelBuilder.of(experiment).trained(shipment.folder.model)
-        contents = (hub_files if is_hub else _stock_files)(detector, experiment)
+        # Of the class that the config names, since adapters around a model are no part of its library's files.
+        own_names = getattr(MODELS.get(experiment.config.model.type), 'export_names', None)
+        shipment.claim(own_names or ('config.py', 'model.pth'))
+        detector = run.build()
+        files = (
+            detector.export_files(experiment.config, run.classes) if own_names else _stock_files(detector, experiment)
+        )
     thresholds = dict(format=THRESHOLDS_FORMAT, **shipment.thresholds)
-    description = dict(format=EXPORT_FORMAT, **shipment.description)
-    return shipment.write({**contents, THRESHOLDS: thresholds, EXPORT: description})
+    export = Export(format=EXPORT_FORMAT, **shipment.description)
+    export.paths = shipment.write({**files, THRESHOLDS: thresholds, EXPORT: export})
+    return export
 
 
-def _stock_files(detector: nn.Module, experiment: Experiment) -> dict[str, bytes]:
+def _stock_files(detector: Any, experiment: Experiment) -> dict[str, bytes]:
+    import torch
+
+    from mmclad.models.weights import cpu_state
+
     config = _plain_config(experiment)
     checkpoint = BytesIO()
     meta = dict(dataset_meta=dict(classes=experiment.settings.scenario.classes))
@@ -89,6 +132,8 @@ def _stock_files(detector: nn.Module, experiment: Experiment) -> dict[str, bytes
 
 
 def _plain_config(experiment: Experiment) -> Config:
+    from mmclad.models.pretrained import without_pretrained
+
     model = without_pretrained(experiment.section('model'))
     loader = experiment.as_config().test_dataloader
     modules = dict(_modules_of([model, loader.dataset.pipeline]))
@@ -117,9 +162,11 @@ def _plain_config(experiment: Experiment) -> Config:
 
 def _modules_of(node: Any) -> Iterator[tuple[str, str]]:
     """Each registered type in a config, with the Python module that defines it."""
+    from mmdet.registry import MODELS, TASK_UTILS, TRANSFORMS
+
     if isinstance(node, dict):
         if isinstance(name := node.get('type'), str):
-            found = (registry.get(name) for registry in _REGISTRIES)
+            found = (registry.get(name) for registry in (MODELS, TASK_UTILS, TRANSFORMS))
             yield from ((name, kind.__module__) for kind in found if inspect.isclass(kind))
         node = list(node.values())
     for child in node if isinstance(node, list | tuple) else ():

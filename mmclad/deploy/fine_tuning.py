@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -18,8 +17,10 @@ from mmclad.config.schema import IGNORE, ScenarioSpec, normalize_name
 from mmclad.datasets.class_graph import ClassGraph
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.scenario import Scenario
-from mmclad.deploy.data_flags import DataFlags
-from mmclad.deploy.public_models import PublicModel, open_public_model
+from mmclad.deploy.labels import Labels
+from mmclad.deploy.public_models import BASE, PublicModel, open_public_model
+from mmclad.deploy.update import without_stored_images
+from mmclad.engine.cores import Launch
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path
 from mmclad.runs.folder import RunFolder
@@ -32,7 +33,6 @@ _LEAST_OF_TESTED_SIZE = 0.6  # DETR trains on shortest sides from 480, and is te
 _MOST_CPU_PIXELS = 1024 * 576
 _FLIP = dict(type='RandomFlip', prob=0.5)
 _NEW_CLASSES = PACKAGED_CONFIGS / '_base_' / 'public_new_classes.py'
-_BASE = PACKAGED_CONFIGS / '_base_' / 'public.py'
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,11 @@ class Machine:
     has_gpu: bool
     has_bfloat16: bool  # in the CPU's hardware
     processes: int = 1
-    is_main: bool = True
 
     @classmethod
     def here(cls, launcher: str | None) -> 'Machine':
         """This machine, with the number of processes that the launcher started."""
-        variables = ('SLURM_NTASKS', 'SLURM_PROCID') if launcher == 'slurm' else ('WORLD_SIZE', 'RANK')
-        is_launched = launcher != 'none' and (launcher or 'TORCHELASTIC_RUN_ID' in os.environ)
-        processes, rank = (int(os.environ.get(name, 0)) if is_launched else 0 for name in variables)
-        return cls(torch.cuda.is_available(), cpu_has_bfloat16(), processes or 1, rank == 0)
+        return cls(torch.cuda.is_available(), cpu_has_bfloat16(), Launch.of(launcher).world_size)
 
 
 def recipe(
@@ -127,9 +123,8 @@ def _resize(
 ) -> dict[str, Any]:
     sized = [(frame, frame.size) for frame in frames if frame.size]
     scale = wanted or model.size
-    kind = 'YolosResize' if model.config.get('architecture', {}).get('model_type') == 'yolos' else 'Resize'
     if not sized:  # the images are missing, which the run will report
-        return dict(type=kind, scale=scale, keep_ratio=model.keeps_ratio)
+        return dict(type=model.resize_type, scale=scale, keep_ratio=model.keeps_ratio)
     long, short = np.median([sorted(size, reverse=True) for _, size in sized], axis=0)
     if model.keeps_ratio and not wanted:
         sides = np.concatenate([np.sqrt(frame.boxes[:, 2:].prod(1)) * long / max(size) for frame, size in sized])
@@ -139,21 +134,22 @@ def _resize(
         if not machine.has_gpu:
             factor = min(factor, math.sqrt(_MOST_CPU_PIXELS / (long * short)))
         scale = (round(factor * long), round(factor * short))
-    # The processors of transformers smooth an image that they shrink, as Pillow does and OpenCV does not.
-    smooths = model.config['type'] == 'HubDetector' and max(scale) < long
-    return dict(type=kind, scale=scale, keep_ratio=model.keeps_ratio) | (dict(backend='pillow') if smooths else {})
+    smooths = model.smooths and max(scale) < long
+    return dict(type=model.resize_type, scale=scale, keep_ratio=model.keeps_ratio) | (
+        dict(backend='pillow') if smooths else {}
+    )
 
 
 def fine_tuning_experiment(
     name: str,
-    data: DataFlags,
+    data: Labels,
     graph: Path | None,
     options: Mapping[str, Any],
     machine: Machine,
     resume: bool,
     size: tuple[int, int] | None = None,
 ) -> Experiment:
-    """Choose all settings and log them. A resumed run keeps those that it began with, on whatever machine."""
+    """Choose all settings. A resumed run keeps those that it began with, on whatever machine."""
     source = name.rstrip('/') if '://' in name else str(portable_path(name).absolute())
     options = {'work_dir': f'work_dirs/{PurePosixPath(source).name}_{data.name.strip()}', **options}
     folder = RunFolder(options['work_dir'])
@@ -168,7 +164,7 @@ def fine_tuning_experiment(
 
     model = open_public_model(name)
     classes = _classes(data)
-    config = read_config(_BASE)
+    config = read_config(BASE)
     config.update(ConfigDict(public_model=source, load_from=model.weights, scenario=data.scenario(classes)))
     matched = ClassGraph.load(graph).match(classes, model.classes)
     config.load_from_classes = _renamed(model.classes, matched)
@@ -176,26 +172,22 @@ def fine_tuning_experiment(
     train = scenario.splits('train')[0].frames
     chosen = recipe(model, train, machine, len(matched) < len(classes), size)
     config.update(ConfigDict(chosen, methods=[*chosen['methods'], *config.methods]))
-    if options.get('keep_images') is False:  # features would say much of the images too
-        config.methods = [method for method in config.methods if method.type not in ('Replay', 'FeatureCache')]
-    experiment = experiment_of(config, _BASE, options)
+    if options.get('keep_images') is False:
+        without_stored_images(config)
     if not folder.has_progress:
         _log_classes(classes, matched)
-        _log_choices(experiment, train)
-    return experiment
+    return experiment_of(config, BASE, options)
 
 
-def _classes(data: DataFlags) -> list[str]:
+def _classes(data: Labels) -> list[str]:
     """The classes that have a box in the training labels, after ``--map``, in the file's order."""
-    table, file = data.as_written()
     mapping = {normalize_name(old): new for old, new in data.mapping.items()}
-    boxed = [table.classes[label] for label in sorted({label for frame in table.frames for label in frame.labels})]
     classes: dict[str, str] = {}
-    for target in filter(None, (mapping.get(normalize_name(name), name) for name in boxed)):
+    for target in filter(None, (mapping.get(normalize_name(name), name) for name in data.boxed_classes())):
         classes.setdefault(normalize_name(target), target.strip())
     classes.pop(IGNORE, None)
     if not classes:
-        raise InputError(f'{file} has no box to learn from{", after --map" if mapping else ""}.')
+        raise InputError(f'{data.path} has no box to learn from{", after --map" if mapping else ""}.')
     return list(classes.values())
 
 
@@ -210,22 +202,3 @@ def _log_classes(classes: list[str], matched: Mapping[str, str]) -> None:
     logger.info('Classes that keep their weights: %s', listing(kept, 100))
     if fresh := [name for name in classes if name not in matched]:
         logger.info('New classes: %s. --class-graph can name synonyms for them.', listing(fresh, 100))
-
-
-def _log_choices(experiment: Experiment, train: list[Frame]) -> None:
-    config = experiment.config
-    settings = experiment.settings
-    scale = next((step.scale for step in config.test_pipeline if step.get('scale')), None)
-    logger.info('Input size: %s', 'x'.join(map(str, scale)) if scale else 'as the images are')
-    if frozen := config.model.get('frozen') or (config.model.get('backbone', {}).get('frozen_stages') == 4):
-        logger.info('Frozen: the backbone%s', ' and the encoder' if frozen == 'encoder' else '')
-    batch_size = settings.train_dataloader.batch_size
-    lengths = settings.train_cfg
-    epochs = 1 if settings.limit else lengths.max_epochs and lengths.max_epochs[0]
-    per_epoch = -(-len(train) // batch_size)
-    steps = epochs * per_epoch if epochs else (lengths.max_iters or [0])[0]
-    rate = config.optim_wrapper.optimizer.get('lr')
-    logger.info(
-        'Schedule: %d steps (%.3g epochs of %d images), batch size %d, learning rate %s',
-        *(steps, steps / per_epoch, len(train), batch_size, rate),
-    )

@@ -11,8 +11,8 @@ from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import Experiment, experiment_of, read_config
 from mmclad.config.schema import as_list, normalize_name
 from mmclad.datasets.formats.coco import read_coco
-from mmclad.deploy.data_flags import DataFlags
-from mmclad.deploy.update import without_replay
+from mmclad.deploy.labels import Labels
+from mmclad.deploy.update import without_stored_images
 from mmclad.errors import InputError, as_input_error, listing
 from mmclad.files import portable_path
 from mmclad.models.weights import read_weights
@@ -24,7 +24,7 @@ _RATE_FACTOR = 0.1
 
 
 def import_experiment(
-    config_file: Path, checkpoint: Path, data: DataFlags, class_order: str | None, options: Mapping[str, Any]
+    config_file: Path, checkpoint: Path, data: Labels, class_order: str | None, options: Mapping[str, Any]
 ) -> Experiment:
     """Take the model, the pipelines and the optimizer from someone's config, and the task from the data flags."""
     for file in (config_file, checkpoint):
@@ -44,7 +44,7 @@ def import_experiment(
     dataset = _innermost(train_set) if train_set else test_set
     config.scenario = data.scenario(_classes(dataset, checkpoint, data, class_order))
     if options.get('keep_images') is False:
-        without_replay(config)
+        without_stored_images(config)
     return experiment_of(config, config_file, options)
 
 
@@ -77,7 +77,7 @@ def _take_training(stock: ConfigDict, config: ConfigDict) -> None:
         config.train_dataloader.num_workers = stock.train_dataloader.get('num_workers', 0)
 
 
-def _classes(dataset: ConfigDict, checkpoint: Path, data: DataFlags, class_order: str | None) -> list[str]:
+def _classes(dataset: ConfigDict, checkpoint: Path, data: Labels, class_order: str | None) -> list[str]:
     """In the order of the model's outputs."""
     configured = as_list((dataset.get('metainfo') or {}).get('classes') or [])
     saved = read_weights(checkpoint).classes
@@ -108,7 +108,7 @@ def _classes(dataset: ConfigDict, checkpoint: Path, data: DataFlags, class_order
     return list(configured)
 
 
-def _annotation_order(dataset: ConfigDict, data: DataFlags) -> tuple[list[str], Path]:
+def _annotation_order(dataset: ConfigDict, data: Labels) -> tuple[list[str], Path]:
     """That of the file which the model was trained on, or else that of the sample, if it is COCO JSON too."""
     trained_on = portable_path(dataset.get('data_root') or '') / portable_path(dataset.get('ann_file') or '')
     if trained_on.is_file():

@@ -1,26 +1,37 @@
-"""Finds out what a ``MODEL`` is, from its small files alone: on the Hub, in a folder, or in MMDetection's zoo."""
+"""Trained detectors that are no runs: on the Hub, in a folder, or in MMDetection's zoo. Small files describe them."""
 
 import logging
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
 import mmengine
 from mmdet.registry import DATASETS
+from mmengine.config import ConfigDict
 from pydantic import BaseModel, Field, PositiveFloat
 
-from mmclad.config.experiment import read_config
+from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
+from mmclad.config.experiment import Experiment, experiment_of, read_config
+from mmclad.config.names import normalize_name
+from mmclad.deploy.export import THRESHOLDS, read_thresholds
+from mmclad.deploy.models import TorchModel
 from mmclad.errors import InputError, as_input_error, suggestion
 from mmclad.files import portable_path, read_json
+from mmclad.models.building import ModelBuilder
 from mmclad.models.hub.architecture import family_of, import_transformers, plain_architecture
 from mmclad.models.hub.detector import class_names
 from mmclad.models.weights import NoSuchFile, NotFetched, file_beside, locate, pinned
+from mmclad.runs.stored_config import check_imports, read_literal_config
 
 logger = logging.getLogger(__name__)
 
+# What a public model is trained with, unless the recipe chooses otherwise.
+BASE = PACKAGED_CONFIGS / '_base_' / 'public.py'
 _ZOO = 'mmdet://'
 _USUAL_SIZE = (1333, 800)
 _Side = Annotated[int, Field(ge=16, le=8192)]
@@ -35,6 +46,56 @@ class PublicModel:
     classes: list[str]
     size: tuple[int, int]  # the longest and the shortest side that it was tested at, or else its fixed width and height
     keeps_ratio: bool
+    resize_type: str = 'Resize'
+    smooths: bool = False  # as the processors of transformers do when they shrink an image, and OpenCV does not
+
+
+class PublicDetector(TorchModel):
+    """Weights that are no run's, as they are."""
+
+    def __init__(self, name: str, config: ConfigDict, classes: Sequence[str]) -> None:
+        """``config`` has the ``model``, its weights in ``load_from``, and the ``test_pipeline``."""
+        self.name = name
+        self.classes = _distinct(classes)
+        self._config = read_config(BASE)
+        self._config.update(config, methods=[], load_from_classes=self.classes, train_pipeline=config.test_pipeline)
+        self._config.update(train_cfg=dict(max_epochs=1), train_dataloader=dict(batch_size=1))
+        self._config.update(scenario=dict(classes=self.classes, tasks=[dict(name='base')]))
+
+    @cached_property
+    def built_experiment(self) -> Experiment:
+        return experiment_of(self._config, BASE)
+
+    def build(self) -> Any:
+        return ModelBuilder.of(self.built_experiment).initial()
+
+
+def open_detector(name: str) -> PublicDetector:
+    """The detector of a public model at the size that its makers test it at, or that of an export's folder."""
+    folder = portable_path(name)
+    if '://' not in name and (folder / 'config.py').is_file() and (folder / 'model.pth').is_file():
+        stock = read_literal_config(folder / 'config.py')
+        with as_input_error(str(folder / 'config.py')):
+            check_imports(stock, folder)
+            dataset = stock.test_dataloader.dataset
+            config = ConfigDict(model=stock.model, load_from=str(folder / 'model.pth'), test_pipeline=dataset.pipeline)
+            detector = PublicDetector(name, config, dataset.metainfo.classes)
+    else:
+        model = open_public_model(name)
+        resize = dict(type=model.resize_type, scale=model.size, keep_ratio=model.keeps_ratio)
+        resize['backend'] = 'pillow' if model.smooths else 'cv2'
+        pipeline = [dict(type='LoadImageFromFile'), resize, dict(type='PackDetInputs')]
+        config = ConfigDict(model=model.config, load_from=model.weights, test_pipeline=pipeline)
+        detector = PublicDetector(name, config, model.classes)
+    if '://' not in name and (folder / THRESHOLDS).is_file():
+        detector.shipped = read_thresholds(folder / THRESHOLDS, detector.classes)
+    return detector
+
+
+def _distinct(classes: Sequence[str]) -> list[str]:
+    """COCO's models call each unused row "N/A"."""
+    uses = Counter(map(normalize_name, classes))
+    return [name if uses[normalize_name(name)] == 1 else f'{name} ({label})' for label, name in enumerate(classes)]
 
 
 class _Processor(BaseModel):
@@ -88,9 +149,9 @@ def _from_transformers(source: str) -> PublicModel:
             architecture = plain_architecture(config)
             classes = class_names(config)
         except InputError as error:
-            raise InputError(f'Cannot train {source}. {error}') from error
+            raise InputError(f'Cannot use {source}. {error}') from error
         if not all(kind.endswith('ForObjectDetection') for kind in config.get('architectures') or ()):
-            raise InputError(f'Cannot train {source}. It is a {config["architectures"][0]}, which is no detector.')
+            raise InputError(f'Cannot use {source}. It is a {config["architectures"][0]}, which is no detector.')
     is_like_detr = family_of(config['model_type']).has_fixed_queries
     usual = dict(size=800 if is_like_detr else dict(width=640, height=640), do_normalize=is_like_detr)
     with as_input_error(f'The preprocessor_config.json of {source}'):
@@ -103,7 +164,8 @@ def _from_transformers(source: str) -> PublicModel:
         num_classes=len(classes),
         data_preprocessor=preprocessor | processor.normalisation(),
     )
-    return PublicModel(model, weights, classes, *processor.input_size())
+    resize_type = 'YolosResize' if config['model_type'] == 'yolos' else 'Resize'
+    return PublicModel(model, weights, classes, *processor.input_size(), resize_type, smooths=True)
 
 
 def _processor_keys(source: str) -> dict[str, Any]:
@@ -143,7 +205,7 @@ def _from_zoo(name: str) -> PublicModel:
     if others := {result['Task'] for result in entry.get('Results') or ()} - {'Object Detection'}:
         raise InputError(f'{_ZOO}{name} is a model for {min(others).lower()}, and mmclad learns boxes only.')
     stock = read_config(root / entry['Config'])
-    with as_input_error(f'Cannot train {_ZOO}{name}'):
+    with as_input_error(f'Cannot use {_ZOO}{name}'):
         import mmdet.datasets  # noqa: F401
 
         model = stock.model

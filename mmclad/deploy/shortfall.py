@@ -2,9 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from mmclad.errors import InputError, listing, printable
 from mmclad.evaluation.summary import first_rows
 from mmclad.models.building import ModelBuilder
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.results import read_truth
+from mmclad.runs.run import FinishedRun
 
 _NEXT_TO_NOTHING = 5  # points of mAP50
 _FEW_STEPS = 1000
@@ -26,18 +25,20 @@ _FEW_BOXES = 100
 _SMALL_SIDE = 16  # pixels of the model's input
 
 
-def shortfall(experiment: Experiment, results: Mapping[str, Any]) -> str | None:
+def shortfall(run: FinishedRun) -> str | None:
     """What to say before the scores, if a full run failed to learn a domain or a well-measured class of it."""
-    if results['track'] != 'detection' or experiment.settings.limit:
+    if not run.is_detection or run.settings.limit:
         return None
-    folder = RunFolder(experiment.settings.work_dir)
-    for column, row in enumerate(first_rows(len(results['columns']), results['known']).tolist()):
+    results = run.results
+    experiment = run.stored_experiment
+    folder = run.folder
+    for column, row in enumerate(first_rows(len(results.columns), results.known).tolist()):
         cell = results['scores'][row][column]
         scores = [cell['per_class'][name]['mAP50'] for name in results['classes']]
         low = [label for label, score in enumerate(scores) if score is not None and score < _NEXT_TO_NOTHING]
         if not low:
             continue
-        held_out = read_truth(folder, column).frames
+        held_out = run.truth(column).frames
         subject = f'"{results["columns"][column]}": its mAP50 is {cell["mAP50"]:.1f}'
         if cell['mAP50'] >= _NEXT_TO_NOTHING:
             if not (low := [label for label in low if _count(held_out, label) >= ENOUGH]):
@@ -96,10 +97,10 @@ def _of_the_data(
 
 
 def _training_frames(experiment: Experiment, column: int) -> Sequence[Frame]:
-    scenario = Scenario(experiment.settings.scenario)
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # the run has said all that there is to say of these labels
     try:
+        scenario = Scenario(experiment.settings.scenario)
         split = scenario.split(scenario.tasks[column], 'train')
     except InputError:  # a resumed run may no longer have them
         return ()

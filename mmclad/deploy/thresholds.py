@@ -1,20 +1,16 @@
-"""Chooses each class's threshold for a run's final model, on held-out images."""
+"""Chooses each class's threshold on held-out images."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 
 import numpy as np
 
-from mmclad.boxes import Boxes
-from mmclad.config.schema import Settings, SplitName
+from mmclad.config.schema import EvaluationSpec, Settings, SplitName
 from mmclad.datasets.frames import STORED_FROM, Frame
 from mmclad.datasets.holdout import ENOUGH
 from mmclad.datasets.scenario import Scenario
-from mmclad.deploy.detectors import detection_experiment
+from mmclad.deploy.models import Model, Thresholds
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import Detections, Predicted, pool
 from mmclad.evaluation.matching import ClassMatches, match
@@ -30,41 +26,30 @@ from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.summary import first_rows
 from mmclad.gate.evidence import late_evidence, stored_evidence
 from mmclad.gate.verdict import FEWEST_BOXES, ChosenThresholds
-from mmclad.runs.check_sets import CheckSet, read_provenance, stored_check_set
-from mmclad.runs.folder import RunFolder
+from mmclad.runs.check_sets import CheckSet
 from mmclad.runs.frame_store import check_stored_images, stored_name
-from mmclad.runs.results import evaluation_spec, read_predicted
-
-logger = logging.getLogger(__name__)
+from mmclad.runs.run import FinishedRun
 
 _WORKING_F1 = 0.5
 _CLEAR_GAIN = 0.1
 
-Thresholds = dict[str, float | None]
-Predict = Callable[[Sequence[Path]], list[Boxes]]
-
-
-def class_thresholds(folder: RunFolder, rule: str = BEST_F1) -> Thresholds:
-    """The least score to keep for each class, by the rule ``f1``, ``precision=0.9`` or ``recall=0.8``.
-
-    A class that has too few held-out boxes, or cannot meet the rule, gets None and a warning.
-    """
-    chosen = choose_thresholds(folder, ThresholdRule.parse(rule))
-    for note in chosen.notes:
-        logger.warning('%s', note)
-    return chosen.classes
-
 
 def choose_thresholds(
-    folder: RunFolder, rule: ThresholdRule, on_check_sets: Mapping[str, Predicted] | None = None
+    run: FinishedRun, model: Model, rule: ThresholdRule, on_check_sets: Mapping[str, Predicted] | None = None
 ) -> ChosenThresholds:
-    """The thresholds, and what the user must know of them. ``on_check_sets`` saves the pass over those domains."""
-    held_out, notes = _held_out(folder, on_check_sets or {})
-    results = folder.read_results()
-    classes = results['classes']
-    spec = evaluation_spec(results)
+    """Those of a run, whose detector is ``model``. ``on_check_sets`` saves the pass over those domains."""
+    held_out, notes = _held_out(run, model, on_check_sets or {})
+    chosen = thresholds_on(held_out, run.classes, run.evaluation, rule)
+    return replace(chosen, notes=[*notes, *chosen.notes])
+
+
+def thresholds_on(
+    held_out: Predicted, classes: Sequence[str], spec: EvaluationSpec, rule: ThresholdRule
+) -> ChosenThresholds:
+    """The thresholds that suit what a model found on some labelled images, and what the user must know of them."""
     matches = match(held_out.frames, held_out.found, iou_thresholds(spec.metric, classes, spec)[:1])
     thresholds: Thresholds = dict.fromkeys(classes)
+    notes = []
     scarce = []
     unreached = []
     for name, found in zip(classes, matches, strict=True):
@@ -92,56 +77,45 @@ def _if_clearly_needed(found: ClassMatches, rule: ThresholdRule) -> float | None
     return threshold if chosen >= _WORKING_F1 and chosen - usual > _CLEAR_GAIN else None
 
 
-def _held_out(folder: RunFolder, on_check_sets: Mapping[str, Predicted]) -> tuple[Predicted, list[str]]:
+def _held_out(run: FinishedRun, model: Model, on_check_sets: Mapping[str, Predicted]) -> tuple[Predicted, list[str]]:
     """What the final model finds on the val images of all domains, or on the test images if it has no others."""
-    settings = detection_experiment(folder).settings
-    results = folder.read_results()
-    names = results['columns']
-    last_row = len(results['rows']) - 1
-    provenances = [read_provenance(folder, column) for column in range(len(names))]
-
-    @cache
-    def predictor() -> Predict:
-        from mmclad.deploy.predict import Predictor
-
-        return Predictor(folder)
+    names = run.results.columns
+    checks = run.check_sets[: len(names)]
 
     def scored(column: int) -> Predicted:
-        if late_evidence(folder, column):
-            parts = [part for part in stored_evidence(folder) if part.domain == names[column]]
+        if late_evidence(run.folder, column):
+            parts = [part for part in stored_evidence(run) if part.domain == names[column]]
             return pool([Predicted(part.frames, part.now) for part in parts])
         # An update needs only its parent's check sets, so the parent may have come without its predictions.
-        if names[column] in on_check_sets and not folder.predictions_file(last_row, column).is_file():
+        if names[column] in on_check_sets and not run.folder.predictions_file(run.last_row, column).is_file():
             return on_check_sets[names[column]]
-        return read_predicted(folder, last_row, column)
+        return run.predicted(run.last_row, column)
 
     def on_val(column: int) -> Predicted | None:
-        if provenances[column].is_test:
+        check = checks[column]
+        if check.provenance.is_test:
             return None
-        if results['split'] == 'val':
+        if run.results.split == 'val':
             return scored(column)
         if names[column] in on_check_sets:
             return on_check_sets[names[column]]
-        check = stored_check_set(folder, column, results['classes'])
-        if first_rows(len(names), results['known'])[column] == last_row:  # so the final model made what it stores
-            return Predicted(
-                check.frames, Detections.join([image.learned for image in check.images if image.learned is not None])
-            )
-        frames = frames_with_images(check, settings)
-        return Predicted(frames, Detections.join(predictor()([frame.path for frame in frames]))) if frames else None
+        if first_rows(len(names), run.results.known)[column] == run.last_row:  # so the final model made what it stores
+            return Predicted(check.frames, Detections.join(check.learned))
+        frames = frames_with_images(check, run.settings)
+        return Predicted(frames, Detections.join(model.on_frames(frames))) if frames else None
 
-    labelled = [column for column, provenance in enumerate(provenances) if provenance.classes]
+    labelled = [column for column, check in enumerate(checks) if check.is_labelled]
     parts = {column: part for column in labelled if (part := on_val(column))}
     notes = []
     if not parts:
         parts = {column: scored(column) for column in labelled}
         notes.append(
-            f'{folder.path} has no val images, so its thresholds are chosen on its test split, and will look better '
+            f'{run.path} has no val images, so its thresholds are chosen on its test split, and will look better '
             'there than on other images.'
         )
     elif left_out := [names[column] for column in labelled if column not in parts]:
-        notes.append(f'The thresholds leave out {listing(left_out)}, of which {folder.path} has no val images.')
-    return pool([part.of_labels(provenances[at].labels(results['classes'])) for at, part in parts.items()]), notes
+        notes.append(f'The thresholds leave out {listing(left_out)}, of which {run.path} has no val images.')
+    return pool([part.of_labels(checks[at].provenance.labels(run.classes)) for at, part in parts.items()]), notes
 
 
 def frames_with_images(check: CheckSet, settings: Settings) -> list[Frame]:

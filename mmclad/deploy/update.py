@@ -9,23 +9,23 @@ from mmengine.config import ConfigDict
 
 from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import Experiment, experiment_of, read_config
-from mmclad.deploy.data_flags import DataFlags, pairs
-from mmclad.deploy.detectors import detection_experiment, outside
-from mmclad.deploy.new_classes import scenario_with_new_classes, with_new_class_methods
-from mmclad.errors import InputError, listing
-from mmclad.runs.check_sets import domains_of
+from mmclad.config.schema import IGNORE, ScenarioSpec, normalize_name
+from mmclad.deploy.labels import Labels
+from mmclad.errors import InputError, listing, suggestion
 from mmclad.runs.folder import RunFolder
+from mmclad.runs.run import FinishedRun
 
 logger = logging.getLogger(__name__)
 
 _LOCAL_LOGGERS = ('LocalVisBackend', 'TensorboardVisBackend')
+_DISTILLED_HEADS = ('StandardRoIHead', 'CascadeRoIHead')
 _AND_NEW = ', and new data'
 
 
 def update_experiment(
-    parent: RunFolder,
-    data: DataFlags,
-    check_data: Sequence[str],
+    parent: FinishedRun,
+    data: Labels,
+    check_data: Mapping[str, str],
     add_classes: Sequence[str] | None,
     options: Mapping[str, Any],
     unlabelled: Sequence[str] = (),
@@ -37,8 +37,9 @@ def update_experiment(
         raise InputError('--add-classes needs labelled --data.' if unlabelled else 'Give --data, --unlabelled or both.')
     if every and not unlabelled:
         raise InputError('--every thins the videos of --unlabelled, which is not given.')
-    earlier = detection_experiment(parent)
-    outside(parent, options['work_dir'], '--work-dir')
+    parent.check_is_detection()
+    earlier = parent.experiment()
+    parent.outside(options['work_dir'], '--work-dir')
     config = copy.deepcopy(earlier.config)
     scenario = earlier.settings.scenario
     for key in ('joint', 'limit', 'first_task_from', 'imported', 'gate'):
@@ -47,29 +48,29 @@ def update_experiment(
     if add_classes is None:
         config.scenario = data.scenario(scenario.classes, scenario.class_map)
     else:
-        config.scenario = scenario_with_new_classes(data, scenario, add_classes)
-        config.methods = with_new_class_methods(config.methods, config.model, RunFolder(options['work_dir']))
+        config.scenario = _scenario_with_new_classes(data, scenario, add_classes)
+        config.methods = _with_new_class_methods(config.methods, config.model, RunFolder(options['work_dir']))
     if unlabelled:
         config.scenario.tasks[0].unlabelled = data.footage(unlabelled, every)
         config.methods = _with_unlabelled_methods(config.methods)
     classes = list(config.scenario.classes)
     config.scenario.origin = scenario.origin and scenario.origin.removesuffix(_AND_NEW) + _AND_NEW
-    config.train_cfg = {key: lengths[-1] for key, lengths in config.train_cfg.items()}  # that of a later task
+    config.train_cfg = {key: lengths[-1] for key, lengths in earlier.settings.train_cfg if lengths}  # as a later task
     if add_classes is not None and config.get('public_model'):
         _fit_to_new_classes(config, data, RunFolder(options['work_dir']), launcher)
     config.evaluation.split = 'val'
-    config.check.data = {name: data.as_setting(path) for name, path in named_check_data(check_data, parent).items()}
+    config.check.data = {name: data.as_setting(path) for name, path in check_data.items()}
     _keep_local_loggers(config)
     if options.get('keep_images') is False:
-        without_replay(config)
+        without_stored_images(config)
 
-    experiment = experiment_of(config, parent.config, options)
+    experiment = experiment_of(config, parent.folder.config, options)
     if experiment.settings.scenario.classes != classes:
         raise InputError(f'The classes of this update are {listing(classes, 100)}. Only --add-classes changes them.')
     return experiment
 
 
-def _fit_to_new_classes(config: ConfigDict, data: DataFlags, update: RunFolder, launcher: str | None) -> None:
+def _fit_to_new_classes(config: ConfigDict, data: Labels, update: RunFolder, launcher: str | None) -> None:
     """The recipe for known classes cannot learn a new one. A stopped update keeps what it began with."""
     from mmclad.deploy.fine_tuning import Machine, learn_new_classes
 
@@ -88,8 +89,12 @@ def _with_unlabelled_methods(methods: Sequence[ConfigDict]) -> list[ConfigDict]:
     return [*methods, *(method for method in recipe if method.type not in present)]
 
 
-def without_replay(config: ConfigDict) -> None:
-    """Take replay out of a config, and move any distillation to the new images."""
+def without_stored_images(config: ConfigDict) -> None:
+    """Take the methods that store images, or features that say much of them, out of a config.
+
+    Any distillation moves to the new images.
+    """
+    config.methods = [method for method in config.methods if method.type != 'FeatureCache']
     if not any(method.type == 'Replay' for method in config.methods):
         return
     logger.info('No images are kept, so there is no replay. Any distillation is on the new images.')
@@ -109,9 +114,47 @@ def _keep_local_loggers(config: ConfigDict) -> None:
         logger.info("The run's %s is not used. Name it in --cfg-options visualizer.vis_backends.", backend.get('type'))
 
 
-def named_check_data(texts: Sequence[str], parent: RunFolder) -> dict[str, str]:
-    """The paths of ``--check-data``, by domain. A run with one domain needs no name."""
-    domains = domains_of(parent)
-    if len(domains) == 1 and len(texts) == 1 and '=' not in texts[0]:
-        return {domains[0]: texts[0]}
-    return pairs(texts, '--check-data', f'NAME=PATH, where the names are {listing(domains)}')
+def _with_new_class_methods(methods: Sequence[ConfigDict], model: ConfigDict, update: RunFolder) -> list[ConfigDict]:
+    """A run's methods with those for new classes. ``NewRows`` and ``ParentLoss`` gained nothing, and are not added."""
+    recipe = read_config(PACKAGED_CONFIGS / '_base_' / 'new_classes.py').methods
+    wanted = {method.type for method in recipe} - {method.type for method in methods}
+    if model.get('roi_head', {}).get('type') not in _DISTILLED_HEADS:
+        wanted.discard('Distillation')
+    if update.has_progress:  # it goes on as it began
+        wanted &= {method.type for method in update.read_experiment(builds=False).config.methods}
+    methods = [*methods, *(method for method in recipe if method.type in wanted)]
+    # The old classes are labelled before new rows take from their scores.
+    return sorted(methods, key=lambda method: method.type == 'NewRows')
+
+
+def _scenario_with_new_classes(data: Labels, earlier: ScenarioSpec, names: Sequence[str]) -> dict[str, Any]:
+    """The scenario of an update that adds the classes ``names``, or else every unknown class that the labels have."""
+    boxed = data.boxed_classes()
+    file = data.path
+    if not set(map(normalize_name, names)) <= set(map(normalize_name, boxed)):
+        names = [part.strip() for name in names for part in name.split(',') if part.strip()]
+    # A class that was dropped or renamed before is learned now, if it is asked for by name.
+    inherited = {
+        old: new for old, new in earlier.class_map.items() if normalize_name(old) not in map(normalize_name, names)
+    }
+    mapping = {normalize_name(old): new for old, new in {**inherited, **data.mapping}.items()}
+    targets = (mapping.get(normalize_name(name), name) for name in boxed)
+    labelled = {normalize_name(name): name for name in targets if name and normalize_name(name) != IGNORE}
+
+    known = list(map(normalize_name, earlier.classes))
+    for name in names:
+        if normalize_name(name) in known:
+            raise InputError(f'--add-classes has "{name}", which the model knows already.')
+        if normalize_name(name) not in labelled:
+            advice = suggestion(name, labelled.values())
+            raise InputError(f'--add-classes has "{name}", of which {file} has no box. {advice}')
+    added = {
+        normalize_name(name): name.strip() for name in names or labelled.values() if normalize_name(name) not in known
+    }
+    if not added:
+        raise InputError(f'{file} has no class that the model lacks. Leave out --add-classes.')
+    logger.info('Adding the classes %s.', listing(added.values(), 100))
+
+    scenario = data.scenario([*earlier.classes, *added.values()], inherited)
+    scenario['tasks'][0]['classes'] = [name for name in scenario['classes'] if normalize_name(name) in labelled]
+    return scenario

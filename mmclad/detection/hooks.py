@@ -5,38 +5,57 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import nn
 
+from mmclad.config.schema import ContinuousEvaluationSpec
 from mmclad.datasets.frames import distinct_frames
 from mmclad.datasets.holdout import covering_sample
 from mmclad.detection.method_tasks import TaskMaker
 from mmclad.detection.scoring import Scorer
-from mmclad.detection.trainer import DetectionTrainer
 from mmclad.engine.hooks import TrainerHook
 from mmclad.engine.method_set import check_loadable, restore_state, seeded, stored_state
 from mmclad.engine.runner import ManagedRunner
-from mmclad.errors import InputError
+from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.summary import Point, stability_summary
 from mmclad.files import write_json
 from mmclad.methods import Method, Task
 from mmclad.models.building import grown_model
 from mmclad.models.pretrained import pretraining_of
-from mmclad.registry import HOOKS
+from mmclad.models.weights import cpu_state
 from mmclad.runs.checkpoints import read_method_states, write_method_states, write_model
-from mmclad.runs.folder import RunFolder
-from mmclad.runs.results import read_points, rules_verdict, write_gallery, write_points
+from mmclad.runs.results import detection_results, read_points, rules_verdict, write_gallery, write_points
+from mmclad.runs.run import FinishedRun
+
+if TYPE_CHECKING:
+    from mmclad.detection.trainer import DetectionTrainer
 
 logger = logging.getLogger(__name__)
 _MOST_MEMORY = 250
 _ALLOWED_PRETRAINING = ('none', 'imagenet-1k', 'coco')
 
+DetectionHook = TrainerHook['DetectionTrainer']
 
-@HOOKS.register_module()
-class HeadGrowthHook(TrainerHook[DetectionTrainer]):
+
+def detection_hooks(trainer: 'DetectionTrainer') -> list[TrainerHook]:
+    """Those that the run's settings ask for, in the order in which they are called."""
+    settings = trainer.settings
+    hooks: list[TrainerHook] = [HeadGrowthHook(trainer), MethodsHook(trainer)]
+    if settings.public_model or settings.parent:
+        hooks.append(PlanHook(trainer))
+    hooks.append(DomainScoresHook(trainer))
+    if settings.continuous_evaluation:
+        hooks.append(ContinuousEvaluationHook(trainer, settings.continuous_evaluation))
+    hooks.append(CheckSetHook(trainer))
+    if settings.keep_images:
+        hooks.append(GalleryHook(trainer))
+    return [*hooks, ChallengeHook(trainer)]
+
+
+class HeadGrowthHook(DetectionHook):
     """Replaces the detector by one with more rows, and hands that to the methods."""
 
     def before_task(self) -> None:
@@ -48,17 +67,22 @@ class HeadGrowthHook(TrainerHook[DetectionTrainer]):
                 method.run = replace(method.run, detector=trainer.model)
 
 
-@HOOKS.register_module()
-class MethodsHook(TrainerHook[DetectionTrainer]):
+class MethodsHook(DetectionHook):
     """Drives the methods around each task and step. Their losses go through ``DetectionLearner``."""
 
     _tidied_before = 0  # the index of a task
 
+    def inherit(self, parent: FinishedRun) -> None:
+        """The n-th method of a type takes over from the parent's n-th. One that the parent lacked starts empty."""
+        states = read_method_states(parent.folder.methods, parent.folder.model)
+        for method in self._seeded('inherit'):
+            names = [name for name, _ in states]
+            name = type(method).__name__
+            stored = states.pop(names.index(name))[1] if name in names else {}
+            restore_state(method, stored, partial(method.inherit, parent=parent.path))
+
     def before_task(self) -> None:
         trainer = self.trainer
-        if trainer.stage.inherits_from:
-            self._inherit(trainer.stage.inherits_from)
-            return
         if trainer.first_step == 0:
             for method, task in self._with_tasks('start', 'preparing'):
                 method.start_task(task)
@@ -80,9 +104,8 @@ class MethodsHook(TrainerHook[DetectionTrainer]):
             method.after_step(runner.iter, runner.max_iters)
 
     def after_task(self) -> None:
-        if not self.trainer.stage.inherits_from:
-            for method, task in self._with_tasks('end', 'remembering'):
-                method.end_task(task)
+        for method, task in self._with_tasks('end', 'remembering'):
+            method.end_task(task)
 
     def after_checkpoint(self) -> None:
         self.trainer.ranks.on_main(self._tidy_if_safe)
@@ -95,7 +118,7 @@ class MethodsHook(TrainerHook[DetectionTrainer]):
         bequests = [stored_state(method, method.bequest()) for method in self._seeded('bequest')]
         trainer.ranks.on_main(lambda: check_loadable(trainer.methods, bequests))
         states = [(type(method).__name__, state) for method, state in zip(trainer.methods, bequests, strict=True)]
-        trainer.ranks.on_main(lambda: write_method_states(trainer.folder.methods, states))
+        trainer.ranks.on_main(lambda: write_method_states(trainer.folder.methods, states, cpu_state(trainer.model)))
         trainer.ranks.on_main(self._tidy)
 
     def _tidy_if_safe(self) -> None:
@@ -107,15 +130,6 @@ class MethodsHook(TrainerHook[DetectionTrainer]):
         self._tidied_before = self.trainer.task
         for method in self.trainer.methods:
             method.tidy()
-
-    def _inherit(self, parent: RunFolder) -> None:
-        """The n-th method of a type takes over from the parent's n-th. One that the parent lacked starts empty."""
-        states = read_method_states(parent.methods)
-        for method in self._seeded('inherit'):
-            names = [name for name, _ in states]
-            name = type(method).__name__
-            stored = states.pop(names.index(name))[1] if name in names else {}
-            restore_state(method, stored, lambda state, method=method: method.inherit(state, parent.path))  # type: ignore[misc]
 
     def _with_tasks(self, call: str, status: str) -> Iterator[tuple[Method, Task]]:
         trainer = self.trainer
@@ -129,50 +143,74 @@ class MethodsHook(TrainerHook[DetectionTrainer]):
 
     def _task_maker(self, status: str) -> TaskMaker:
         trainer = self.trainer
-        on_images = self.trainer.on_images(status, is_counted=False)
+        on_images = trainer.on_images(status, is_counted=False)
         return TaskMaker(trainer.model, trainer.scorer, trainer.train_pipeline, trainer.settings.seed, on_images)
 
 
-@HOOKS.register_module()
-class DomainScoresHook(TrainerHook[DetectionTrainer]):
+class PlanHook(DetectionHook):
+    """Says what a run will do whose settings nobody wrote down, before its first step."""
+
+    def before_task(self) -> None:
+        trainer = self.trainer
+        if trainer.first_step:
+            return
+        config = trainer.experiment.config
+        stage = trainer.stage
+        data = stage.data
+        scale = next((step.scale for step in config.test_pipeline if step.get('scale')), None)
+        logger.info('Input size: %s', 'x'.join(map(str, scale)) if scale else 'as the images are')
+        if frozen := config.model.get('frozen') or (config.model.get('backbone', {}).get('frozen_stages') == 4):
+            logger.info('Frozen: the backbone%s', ' and the encoder' if frozen == 'encoder' else '')
+        if trainer.plan.parent:
+            counts = len(data.frames), len(data.unlabelled), len(data.replayed), len(trainer.scorer.frames)
+            logger.info('Images: %d labelled, %d unlabelled, %d remembered, and %d held out to check on', *counts)
+            logger.info('Methods: %s', listing(method.type for method in config.methods))
+        logger.info(
+            'Schedule: %d steps (%.3g epochs of %d images), batch size %d, learning rate %s',
+            stage.steps,
+            stage.steps / stage.epoch_length,
+            len(data.frames or data.unlabelled),
+            trainer.settings.train_dataloader.batch_size,
+            config.optim_wrapper.optimizer.get('lr'),
+        )
+
+
+class DomainScoresHook(DetectionHook):
     """Scores every domain, and stores the model and the predictions behind each row."""
 
     def score_task(self) -> None:
         trainer = self.trainer
-        scorer = self.trainer.scorer
+        scorer = trainer.scorer
         flat = scorer.score(trainer.model, trainer.on_images(f'{trainer.title}: scoring'))
         trainer.scores.append(scorer.metric.scores)
         row = [score and round(score, 2) for score in (cell[scorer.spec.metric] for cell in scorer.metric.scores)]
-        logger.debug('%s after %s: %s', scorer.spec.metric, trainer.stage.name, row)
+        logger.debug('%s after %s: %s', scorer.spec.metric, trainer.plan.rows[trainer.task], row)
         trainer.call_hook('after_scores', flat, trainer.record.steps[trainer.task])
         trainer.ranks.on_main(self._write_row)
 
     def after_last_task(self) -> None:
         trainer = self.trainer
-        plan = self.trainer.plan
-        trainer.results |= trainer.scorer.results(trainer.settings.scenario, plan.rows, plan.known, trainer.scores)
+        plan = trainer.plan
+        columns = [split.task for split in plan.scored]
+        scenario = trainer.settings.scenario
+        trainer.results |= detection_results(scenario, plan.spec, plan.rows, columns, plan.known, trainer.scores)
 
     def _write_row(self) -> None:
         trainer = self.trainer
-        folder = self.trainer.folder
-        row = self.trainer.task
         plan = trainer.plan
-        classes = trainer.settings.scenario.classes
-        trainer.scorer.save_predictions(folder, row)
-        known_classes = classes[: plan.class_counts[row]]
-        learned = plan.learned[: plan.known + row]
-        write_model(folder.task_model(row), trainer.model, known_classes, learned)
+        row = trainer.task
+        trainer.scorer.save_predictions(trainer.folder, row)
+        if row or not plan.parent:
+            classes = trainer.settings.scenario.classes[: plan.class_counts[row]]
+            write_model(trainer.folder.task_model(row), trainer.model, classes, plan.learned[: plan.known + row])
 
 
-@HOOKS.register_module()
-class ContinuousEvaluationHook(TrainerHook[DetectionTrainer]):
+class ContinuousEvaluationHook(DetectionHook):
     """Scores a few fixed images of every domain, as often as ``continuous_evaluation`` says and at each task's end."""
 
-    def __init__(self, trainer: DetectionTrainer) -> None:
+    def __init__(self, trainer: 'DetectionTrainer', spec: ContinuousEvaluationSpec) -> None:
         super().__init__(trainer)
-        self._spec = spec = trainer.settings.continuous_evaluation
-        if spec is None:
-            return
+        self._every = spec.every
         classes = len(trainer.settings.scenario.classes)
         whole = trainer.scorer
         splits = [replace(split, frames=covering_sample(split.frames, spec.images, classes)) for split in whole.splits]
@@ -183,19 +221,17 @@ class ContinuousEvaluationHook(TrainerHook[DetectionTrainer]):
         self._points = [point for point in stored if (point.task, point.step, point.is_end) <= start]
 
     def after_step(self, runner: ManagedRunner) -> None:
-        if self._spec and runner.iter % self._spec.every == 0:
+        if runner.iter % self._every == 0:
             self.trainer.clock.lap(self.trainer.task, 'training')
             self._add_point(runner.iter, is_end=False)
             self.trainer.clock.lap(self.trainer.task, 'scoring')
 
     def score_task(self) -> None:
-        if self._spec:
-            self._add_point(self.trainer.record.steps[self.trainer.task], is_end=True)
+        self._add_point(self.trainer.record.steps[self.trainer.task], is_end=True)
 
     def after_last_task(self) -> None:
         trainer = self.trainer
-        if self._spec:
-            trainer.results['summary'] |= stability_summary(self._points, trainer.record.steps, trainer.plan.known)
+        trainer.results['summary'] |= stability_summary(self._points, trainer.record.steps, trainer.plan.known)
 
     def _add_point(self, step: int, is_end: bool) -> None:
         trainer = self.trainer
@@ -219,8 +255,7 @@ def _keeping_modes(model: nn.Module) -> Iterator[None]:
         module.training = is_training
 
 
-@HOOKS.register_module()
-class CheckSetHook(TrainerHook[DetectionTrainer]):
+class CheckSetHook(DetectionHook):
     """Stores held-out images of a domain that has just been learned, with what the model finds on them."""
 
     def score_task(self) -> None:
@@ -230,23 +265,20 @@ class CheckSetHook(TrainerHook[DetectionTrainer]):
         trainer.plan.keep_check_sets(trainer.task, detect, trainer.ranks)
 
 
-@HOOKS.register_module()
-class GalleryHook(TrainerHook[DetectionTrainer]):
-    """Writes ``gallery.json``, unless the run may keep no images."""
+class GalleryHook(DetectionHook):
+    """Writes ``gallery.json``."""
 
     def after_last_task(self) -> None:
         trainer = self.trainer
-        if trainer.settings.keep_images:
-            trainer.ranks.on_main(lambda: write_gallery(trainer.folder, trainer.plan.scored, trainer.results))
+        trainer.ranks.on_main(lambda: write_gallery(trainer.folder, trainer.plan.scored, trainer.results))
 
 
-@HOOKS.register_module()
-class ChallengeHook(TrainerHook[DetectionTrainer]):
+class ChallengeHook(DetectionHook):
     """Says whether the run kept the rules, and predicts each test file that has no labels."""
 
     def after_last_task(self) -> None:
         trainer = self.trainer
-        plan = self.trainer.plan
+        plan = trainer.plan
         pretraining = pretraining_of(plan.weight_sources(trainer.builder), trainer.settings.pretraining)
         trainer.results['rules'] = challenge_rules(trainer.methods, pretraining, plan.broken_rules)
         self._predict_unlabelled()
@@ -254,7 +286,7 @@ class ChallengeHook(TrainerHook[DetectionTrainer]):
     def _predict_unlabelled(self) -> None:
         """One file of predictions for each annotation file, as a challenge server takes them."""
         trainer = self.trainer
-        unlabelled = self.trainer.plan.only_predicted
+        unlabelled = trainer.plan.only_predicted
         for number, ann_file in enumerate(dict.fromkeys(split.ann_file for split in unlabelled)):
             splits = [split for split in unlabelled if split.ann_file == ann_file]
             frames = distinct_frames(frame for split in splits for frame in split.frames)

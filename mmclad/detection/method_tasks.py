@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from mmdet.models import BaseDetector
 from mmengine.dataset import pseudo_collate
 
@@ -17,10 +18,10 @@ from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import spread
 from mmclad.datasets.loading import Transforms, build_loader, iterate
 from mmclad.datasets.samplers import SampleKey
-from mmclad.detection.plans import Stage
+from mmclad.detection.plans import DetectionPlan, Stage
 from mmclad.detection.scoring import OnImages, Scorer
-from mmclad.detection.update_plans import DetectionPlan
 from mmclad.engine.method_set import build_methods, configure_model
+from mmclad.engine.process import mmdetection_process
 from mmclad.errors import InputError, as_input_error
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.precision import score
@@ -50,6 +51,12 @@ def detection_methods(experiment: Experiment) -> tuple[list[Method], Experiment]
     with as_input_error('Cannot build the backbone'):
         fit_neck(config.model)
     return methods, Experiment(config, experiment.settings)
+
+
+def with_configured_model(experiment: Experiment) -> Experiment:
+    """A stored experiment after its keys were changed, which may concern what a method does to the model."""
+    with mmdetection_process(experiment.config, torch.device('cpu')):
+        return detection_methods(experiment)[1]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import accumulate, chain
 
 from mmengine.model import BaseModule
@@ -16,18 +16,27 @@ from mmclad.datasets.holdout import ENOUGH, box_counts, covering_sample
 from mmclad.datasets.near_duplicates import Fingerprints, unseen_frames
 from mmclad.datasets.samplers import TrainingData
 from mmclad.datasets.scenario import Scenario, Split
-from mmclad.datasets.separation import separate_splits, widen_hold_out
+from mmclad.datasets.separation import widen_hold_out
 from mmclad.datasets.unlabelled import footage_digest, unlabelled_frames, without_held_out
+from mmclad.detection.held_out import rules_of
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.trainer import JOINT, Plan
 from mmclad.errors import InputError, listing
 from mmclad.files.scratch import Scratch
 from mmclad.methods import Method
 from mmclad.models.building import ModelBuilder
-from mmclad.runs.check_sets import CheckImage, CheckSet, Provenance, write_check_set
+from mmclad.runs.check_sets import (
+    CheckImage,
+    CheckSet,
+    Provenance,
+    Trained,
+    read_trained,
+    write_check_set,
+    write_trained,
+)
 from mmclad.runs.checkpoints import Checkpoint
 from mmclad.runs.folder import RunFolder, RunRecord
-from mmclad.runs.trained import Trained, keeps_fingerprints, read_trained, write_trained
+from mmclad.runs.run import FinishedRun
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +46,13 @@ Detect = Callable[[Sequence[Frame]], list[Boxes]]
 
 @dataclass(frozen=True)
 class Stage:
-    """One row of a plan: a task, or all tasks at once."""
+    """What one row trains on, and for how long: a task, or all tasks at once."""
 
     index: int
     name: str
     data: TrainingData
     epoch_length: int  # in optimizer steps
     steps: int
-    inherits_from: RunFolder | None = None  # the finished run that this row stands for, in place of training
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,7 @@ class Schedule:
 class DetectionPlan(Plan):
     """Trains a scenario's tasks in turn. A resumed run does not open the files of those that it has finished."""
 
+    parent: FinishedRun | None = None  # the run that an update starts from, whose model is its first row
     known: int = 1  # how many of the scored splits the first row has learned
     class_counts: list[int]  # for each row, how many of the classes the model has
     labelled: list[list[int]]  # for each row, the labels that its training images have
@@ -87,9 +96,8 @@ class DetectionPlan(Plan):
         self._settings = settings
         self._folder = RunFolder(settings.work_dir)
         self.schedule = Schedule(settings.train_cfg, settings.train_dataloader.batch_size, bool(settings.limit))
-        # A run goes on with the splits that it began with.
-        self._separates = resumed is None or keeps_fingerprints(self._folder)
-        self.scenario = Scenario(settings.scenario, settings.limit, keeps_pre_labels=not self._separates)
+        self._rules = rules_of(self._folder, has_begun=resumed is not None)
+        self.scenario = Scenario(settings.scenario, settings.limit, keeps_pre_labels=self._rules.keeps_pre_labels)
         if any(task.unlabelled for task in self.scenario.tasks):
             self.broken_rules += ('it learned from unlabelled footage',)
         if resumed is None:
@@ -106,25 +114,24 @@ class DetectionPlan(Plan):
         """Refuse methods that this kind of run cannot have."""
 
     @classmethod
-    def splits_to_test(
-        cls, settings: Settings, folder: RunFolder, hashes: dict[str, str]
-    ) -> tuple[EvaluationSpec, list[Split]]:
-        """How a finished run of this kind is scored again, and on what. ``hashes`` are those of its label files."""
-        scenario = Scenario(settings.scenario, settings.limit, keeps_pre_labels=not keeps_fingerprints(folder))
+    def splits_to_test(cls, settings: Settings, run: FinishedRun) -> tuple[EvaluationSpec, list[Split]]:
+        """How a finished run of this kind is scored again, and on what."""
+        rules = rules_of(run.folder)
+        scenario = Scenario(settings.scenario, settings.limit, keeps_pre_labels=rules.keeps_pre_labels)
+        is_val = settings.evaluation.split == 'val'
         if settings.public_model:
             widen_hold_out(scenario)
-        separates = keeps_fingerprints(folder) and settings.evaluation.split == 'val'
-        if separates:
-            separate_splits(scenario)
+        if is_val:
+            rules.separate(scenario, is_from_flags=False)
         spec, splits, _ = scored_splits(scenario, settings.evaluation)
-        # Flags named this val split and training may have regrouped it, or the data is no longer what it was.
-        is_regrouped = separates and settings.public_model and not scenario.is_divided(scenario.tasks[0])
-        if is_regrouped or scenario.changed_since(hashes):
-            trained = read_trained(folder, scenario.classes).prints
-            splits = [replace(split, frames=unseen_frames(split.frames, trained)) for split in splits]
-            check_boxes(splits)
+        if scenario.changed_since(run.record.annotation_hashes):
+            splits = [replace(split, frames=unseen_frames(split.frames, run.trained.prints)) for split in splits]
+        elif is_val and settings.public_model and not scenario.is_divided(scenario.tasks[0]):
+            # Flags named this val split, and training may have regrouped it.
+            splits = [replace(split, frames=rules.unseen(split.frames, lambda: run.trained.prints)) for split in splits]
+        check_boxes(splits)
         scenario.warn_of_findings()
-        scenario.warn_if_changed(hashes)
+        scenario.warn_if_changed(run.record.annotation_hashes)
         return spec, splits
 
     @property
@@ -132,7 +139,8 @@ class DetectionPlan(Plan):
         return [split.task for split in self.scored]
 
     def new_record(self, world_size: int) -> RunRecord:
-        steps = [stage.steps for stage in self.stages]
+        by_row = {stage.index: stage.steps for stage in self.stages}
+        steps = [by_row.get(row, 0) for row in range(len(self.rows))]
         return RunRecord(steps, self.scenario.annotation_hashes, world_size, parent=self.parent_id)
 
     def weight_sources(self, builder: ModelBuilder) -> list[str]:
@@ -172,7 +180,7 @@ class DetectionPlan(Plan):
         train_splits = self._train_splits(first_task)
         self.spec, self.scored, self.only_predicted = scored_splits(scenario, self._settings.evaluation)
         self.stages = self._stages(train_splits, first_task)
-        trained = self._all_training(first_row)
+        trained = cache(partial(self._all_training, first_row))
         self._checked = {}
         for column, train in enumerate(train_splits, first_task):
             split = scenario.split(scenario.tasks[column], 'val') or self.scored[column]
@@ -184,28 +192,23 @@ class DetectionPlan(Plan):
         is_from_flags = bool(self._settings.public_model)
         if is_from_flags:
             widen_hold_out(self.scenario)
-        if self._separates:
-            separate_splits(self.scenario, is_from_flags)
+        self._rules.separate(self.scenario, is_from_flags)
 
     def _all_training(self, first_row: int) -> Fingerprints:
         """What the finished rows have trained on, and the others will."""
-        if not self._separates or not self.stages:
-            return Fingerprints.of([])
         frames = [frame for stage in self.stages for frame in (*stage.data.frames, *stage.data.unlabelled)]
         finished = [read_trained(self._folder, self.scenario.classes, first_row).prints] if first_row else []
         return Fingerprints.join([*finished, Fingerprints.of(frames)])
 
-    def _check_set(self, split: Split, trained: Fingerprints) -> CheckSet:
+    def _check_set(self, split: Split, trained: Callable[[], Fingerprints]) -> CheckSet:
         """A config's split is scored as it stands, but its check set has no twin of a training image if it can."""
         check_images([split])
-        unseen = unseen_frames(split.frames, trained)
+        unseen = self._rules.unseen(split.frames, trained)
         can_check = any(not frame.crowd.all() for frame in unseen)
         provenance = replace(Provenance.of_task(self.scenario.spec, split.task), maybe_trained_on=not can_check)
-        frames = self._check_frames(unseen if can_check else split.frames)
+        offered = unseen if can_check else split.frames
+        frames = covering_sample(offered, self._settings.check.size, len(self.scenario.classes))
         return CheckSet(split.task, list(map(CheckImage, frames)), provenance)
-
-    def _check_frames(self, held_out: Sequence[Frame]) -> list[Frame]:
-        return covering_sample(held_out, self._settings.check.size, len(self.scenario.classes))
 
     def _warn_of_unchecked_classes(self, train: Split, checked: Sequence[Frame]) -> None:
         """Name each class that has enough boxes to be learned, and none to be checked."""

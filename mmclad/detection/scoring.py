@@ -3,43 +3,39 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from mmdet.models import BaseDetector
-from mmengine.dataset import pseudo_collate
+from mmengine.dataset import Compose, pseudo_collate
 from mmengine.evaluator import Evaluator
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from mmclad.boxes import Boxes
 from mmclad.config.experiment import Experiment
-from mmclad.config.schema import EvaluationSpec, LoaderSpec, ScenarioSpec, Settings
-from mmclad.datasets.checks import check_empty_frames
+from mmclad.config.schema import EvaluationSpec, LoaderSpec
 from mmclad.datasets.frame_dataset import FrameDataset
-from mmclad.datasets.frames import Frame, distinct_frames, lost_attributes
+from mmclad.datasets.frames import Frame, distinct_frames
 from mmclad.datasets.loading import Transforms, build_loader, build_pipeline, iterate
-from mmclad.datasets.near_duplicates import Fingerprints, unseen_frames
 from mmclad.datasets.samplers import SampleKey
-from mmclad.datasets.scenario import Scenario, Split
-from mmclad.detection.plans import scored_splits
+from mmclad.datasets.scenario import Split
 from mmclad.detection.stock_runner import DomainMAP, boxes_of
 from mmclad.engine.distributed import Ranks
-from mmclad.errors import as_input_error, listing
-from mmclad.evaluation.detections import Predicted, pool_distinct
-from mmclad.evaluation.slices import NOT_STORED_NOTE, SIZE, UNSET, AttributeIndex, parse_keys, slice_scores
-from mmclad.evaluation.summary import summary_of
+from mmclad.errors import as_input_error
 from mmclad.files import write_json
 from mmclad.registry import METRICS
-from mmclad.runs.check_sets import Provenance, read_provenance
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.results import matrix_results, write_truth
-from mmclad.runs.trained import read_trained
+from mmclad.runs.results import write_truth
 
 logger = logging.getLogger(__name__)
 # Called on all ranks after each round of batches, with the number of images in it.
 OnImages = Callable[[int], None]
+# Images on disk, or decoded ones in RGB.
+Images = Sequence[Frame] | Sequence[np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -68,7 +64,7 @@ class Inference:
 
     @torch.no_grad()
     def run(
-        self, detector: BaseDetector, frames: Sequence[Frame], use: Callable[[range, Any], None], on_images: OnImages
+        self, detector: BaseDetector, frames: Images, use: Callable[[range, Any], None], on_images: OnImages
     ) -> None:
         """Call ``use`` with the indices and the data of each of this rank's batches."""
         # Ranks share out whole batches, so each image is padded as it would be in a single process.
@@ -84,36 +80,56 @@ class Inference:
                         use(share[round_], pseudo_collate(next(batches)))
                 on_images(min(size * world_size, len(frames) - round_ * size * world_size))
 
-    def detect(self, detector: BaseDetector, frames: Sequence[Frame], on_images: OnImages) -> list[Boxes]:
+    def detect(self, detector: BaseDetector, frames: Images, on_images: OnImages) -> list[Boxes]:
         """The detections on each frame, the same on all ranks."""
 
         def detections(data: Any) -> list[Boxes]:
             return [boxes_of(sample.get('pred_instances')) for sample in detector.test_step(data)]
 
-        return self._per_frame(detector, frames, detections, on_images)
+        return self.per_image(detector, frames, detections, on_images)
 
     def describe(
-        self, detector: BaseDetector, frames: Sequence[Frame], vectors: Callable[[Tensor], Tensor], on_images: OnImages
+        self, detector: BaseDetector, frames: Images, vectors: Callable[[Tensor], Tensor], on_images: OnImages
     ) -> np.ndarray:
         """A row for each frame, the same on all ranks. ``vectors`` makes them of preprocessed images."""
 
         def rows(data: Any) -> np.ndarray:
             return vectors(detector.data_preprocessor(data, False)['inputs']).float().cpu().numpy()
 
-        return np.stack(self._per_frame(detector, frames, rows, on_images))
+        return np.stack(self.per_image(detector, frames, rows, on_images))
 
-    def _per_frame(
-        self, detector: BaseDetector, frames: Sequence[Frame], of_batch: Callable[[Any], Any], on_images: OnImages
+    def per_image(
+        self, detector: BaseDetector, frames: Images, of_batch: Callable[[Any], Any], on_images: OnImages
     ) -> list[Any]:
+        """A value for each image, the same on all ranks. ``of_batch`` makes those of a batch's data."""
         share: dict[int, Any] = {}
         self.run(detector, frames, lambda at, data: share.update(zip(at, of_batch(data), strict=True)), on_images)
         whole = {index: value for part in self.ranks.gather(share) for index, value in part.items()}
         return [whole[index] for index in range(len(frames))]
 
-    def _batches(self, frames: Sequence[Frame], batches: Sequence[range], workers: int) -> Any:
+    def _batches(self, frames: Any, batches: Sequence[range], workers: int) -> Any:
+        if len(frames) and isinstance(frames[0], np.ndarray):
+            return iterate(build_loader(_DecodedImages(frames, self.pipeline), batches, workers=0))
         dataset = FrameDataset(frames, self.classes, self.pipeline, test_mode=True)
         keys = [[SampleKey(index, index) if self.is_seeded else index for index in batch] for batch in batches]
         return iterate(build_loader(dataset, keys, workers))
+
+
+class _DecodedImages(Dataset[Any]):
+    """Sends RGB arrays through a pipeline, in the place of the files that its first step would load."""
+
+    def __init__(self, images: Sequence[np.ndarray], pipeline: Transforms) -> None:
+        self._images = images
+        self._load = pipeline[0]
+        self._rest = Compose(pipeline[1:])
+
+    def __getitem__(self, index: int) -> Any:
+        is_grey = getattr(self._load, 'color_type', '').startswith('grayscale')
+        image = cv2.cvtColor(self._images[index], cv2.COLOR_RGB2GRAY if is_grey else cv2.COLOR_RGB2BGR)
+        if getattr(self._load, 'to_float32', False):
+            image = image.astype(np.float32)
+        shape = image.shape[:2]
+        return self._rest(dict(img=image, img_id=index, img_path=None, img_shape=shape, ori_shape=shape, instances=[]))
 
 
 class Scorer:
@@ -142,11 +158,6 @@ class Scorer:
             return self.metric.per_image(frames)
         return self.inference.detect(detector, frames, on_images)
 
-    def slices(self, by: Sequence[str], labels: Sequence[Sequence[int]]) -> dict[str, Any]:
-        """The latest pass's scores by slice, over the images of all splits. Each split has these ``labels``."""
-        parts = [Predicted(split.frames, self.metric.detections(split.frames)) for split in self.splits]
-        return slice_scores(pool_distinct(parts, labels), by, self.inference.classes, self.spec)
-
     def save_predictions(self, folder: RunFolder, row: int) -> None:
         """Store the predictions behind a row of the matrix, and with the first row what they are scored against."""
         for column, split in enumerate(self.splits):
@@ -154,61 +165,3 @@ class Scorer:
                 write_truth(folder, column, split.as_table(list(self.inference.classes)))
             predictions = self.metric.detections(split.frames).to_coco(split.frames, split.category_ids)
             write_json(folder.predictions_file(row, column), predictions)
-
-    def results(
-        self, scenario: ScenarioSpec, rows: Sequence[str], known: int, scores: Sequence[Sequence[dict[str, Any]]]
-    ) -> dict[str, Any]:
-        """The matrix of these scores, as in ``results.json``. The first row has learned ``known`` of the splits."""
-        matrix = [[cell[self.spec.metric] for cell in row] for row in scores]
-        columns = [split.task for split in self.splits]
-        figures: dict[str, Any] = dict(
-            columns=columns, known=known, matrix=matrix, summary=summary_of(matrix, known), scores=scores
-        )
-        if any(split.name == 'train' for split in self.splits):
-            figures['trained_on'] = True
-        return matrix_results('detection', scenario, rows, **self.spec.model_dump(), **figures)
-
-
-def given_splits(settings: Settings, data: ScenarioSpec, folder: RunFolder) -> tuple[EvaluationSpec, list[Split]]:
-    """The images of labels that the user named, and how they are scored.
-
-    Those that the model trained on are left out, unless there are no others. Then the split is named ``train``.
-    """
-    scenario = Scenario(data)
-    spec, splits, _ = scored_splits(scenario, settings.evaluation)
-    check_empty_frames(scenario, splits)
-    scenario.note_unused_files()
-    scenario.warn_of_findings()
-    trained = read_trained(folder, data.classes).prints
-    return spec, [_unseen(split, trained) for split in splits]
-
-
-def _unseen(split: Split, trained: Fingerprints) -> Split:
-    frames = unseen_frames(split.frames, trained)
-    if all(frame.crowd.all() for frame in frames):
-        logger.info('The model was trained on these images, so its scores say nothing of other footage.')
-        return replace(split, name='train')
-    if left_out := len(split.frames) - len(frames):
-        logger.info('Left out %d images that the model was trained on, or on near-duplicates of them.', left_out)
-    return replace(split, frames=frames)
-
-
-def check_slice_keys(splits: Sequence[Split], by: Sequence[str]) -> None:
-    """Refuse a key that no image has, before any image is scored."""
-    if not (crossed := parse_keys(by).values()):
-        return
-    index = AttributeIndex([frame for split in splits for frame in split.frames])
-    for keys in crossed:
-        index.slices(keys)
-    lost = [split.task for split in splits if lost_attributes(split.frames)]
-    if lost and any(keys != [SIZE] for keys in crossed):
-        logger.warning('Images of %s %s, so they count under %s.', listing(lost), NOT_STORED_NOTE, UNSET)
-
-
-def labels_of_splits(splits: Sequence[Split], scenario: ScenarioSpec, folder: RunFolder) -> list[list[int]]:
-    """The classes that are labelled in each split. A check set states them, and otherwise the scenario does."""
-    provenances = [
-        read_provenance(folder, column) if split.ann_file == folder.check else Provenance.of_task(scenario, split.task)
-        for column, split in enumerate(splits)
-    ]
-    return [provenance.labels(scenario.classes) for provenance in provenances]

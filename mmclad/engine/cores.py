@@ -1,10 +1,46 @@
-"""How many cores this process may use: its affinity, and the CPU quota of its container."""
+"""What this process has of the machine: its place among those of a job, and the cores that it may use."""
 
 import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+from mmclad.errors import InputError
+
+_VARIABLES = dict(
+    pytorch=('RANK', 'WORLD_SIZE', 'LOCAL_RANK'),
+    slurm=('SLURM_PROCID', 'SLURM_NTASKS', 'SLURM_LOCALID'),
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How this process was started. Without a launcher it is the only one."""
+
+    launcher: str = 'none'
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+
+    @classmethod
+    def of(cls, launcher: str | None) -> 'Launch':
+        """What the launcher's variables say. None stands for torchrun, if that started the process."""
+        launcher = launcher or ('pytorch' if 'TORCHELASTIC_RUN_ID' in os.environ else 'none')
+        if launcher == 'none':
+            return cls()
+        if launcher not in _VARIABLES:
+            raise InputError(f'--launcher must be none, pytorch or slurm, and is "{launcher}".')
+        if unset := [name for name in (*_VARIABLES[launcher], 'MASTER_ADDR', 'MASTER_PORT') if name not in os.environ]:
+            script = 'slurm_train.sh' if launcher == 'slurm' else 'dist_train.sh'
+            raise InputError(f'--launcher {launcher} needs {", ".join(unset)} to be set. Start it with tools/{script}.')
+        return cls(launcher, *(int(os.environ[name]) for name in _VARIABLES[launcher]))
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the process that writes and prints."""
+        return self.rank == 0
 
 
 def allowed_cores() -> int:

@@ -9,14 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from mmclad.engine.cores import Launch
 from mmclad.errors import InputError, MmcladError, reporting_full_disk
 
 T = TypeVar('T')
 
-_VARIABLES = dict(
-    pytorch=('RANK', 'WORLD_SIZE', 'LOCAL_RANK'),
-    slurm=('SLURM_PROCID', 'SLURM_NTASKS', 'SLURM_LOCALID'),
-)
 # The first rank may be downloading weights while the others wait.
 _TIMEOUT = timedelta(hours=1)
 
@@ -25,17 +22,19 @@ class Ranks:
     """This process's place among those of the job. Without a launcher there is one."""
 
     def __init__(self, launcher: str | None = None) -> None:
-        launcher = launcher or ('pytorch' if 'TORCHELASTIC_RUN_ID' in os.environ else 'none')
-        self.rank, self.world_size, local_rank = (0, 1, 0) if launcher == 'none' else _place(launcher)
-        self.is_main = self.rank == 0
+        launch = Launch.of(launcher)
+        self.rank = launch.rank
+        self.world_size = launch.world_size
+        self.is_main = launch.is_main
         self.device = torch.device('cpu')
         if torch.cuda.is_available():
             count = torch.cuda.device_count()
-            if launcher == 'slurm' and count == 1 and 'SLURM_GPUS_PER_TASK' in os.environ:
+            local_rank = launch.local_rank
+            if launch.launcher == 'slurm' and count == 1 and 'SLURM_GPUS_PER_TASK' in os.environ:
                 local_rank = 0  # Slurm shows each task its one GPU alone
             if local_rank >= count:
                 raise InputError(f'More processes were started on this machine than its {count} GPUs. Start fewer.')
-            if launcher != 'none':  # a single process stays on the GPU that its caller chose
+            if launch.launcher != 'none':  # a single process stays on the GPU that its caller chose
                 torch.cuda.set_device(local_rank)
             self.device = torch.device('cuda', torch.cuda.current_device())
         if self.world_size > 1:
@@ -81,11 +80,3 @@ class Ranks:
         # After a crash of this rank alone, NCCL could wait here for peers that are waiting for it.
         if self.world_size > 1 and (kind is None or issubclass(kind, MmcladError)):
             distributed.destroy_process_group()
-
-
-def _place(launcher: str) -> tuple[int, int, int]:
-    if unset := [name for name in (*_VARIABLES[launcher], 'MASTER_ADDR', 'MASTER_PORT') if name not in os.environ]:
-        script = 'slurm_train.sh' if launcher == 'slurm' else 'dist_train.sh'
-        raise InputError(f'--launcher {launcher} needs {", ".join(unset)} to be set. Start it with tools/{script}.')
-    rank, world_size, local_rank = (int(os.environ[name]) for name in _VARIABLES[launcher])
-    return rank, world_size, local_rank

@@ -4,67 +4,37 @@ import math
 import os
 import re
 import signal
-import sys
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 from mmengine.hooks import Hook
 from mmengine.registry import VISUALIZERS
 from mmengine.visualization import BaseVisBackend, MLflowVisBackend, Visualizer
-from tqdm import tqdm
 
 from mmclad.engine.method_set import check_loadable
 from mmclad.engine.runner import ManagedRunner
-from mmclad.engine.trainer import Trainer
-from mmclad.errors import StoppedBySignal, as_input_error, printable
+from mmclad.errors import StoppedBySignal, as_input_error
+from mmclad.logs import ProgressBar
 from mmclad.models.weights import cpu_state, pinned
-from mmclad.registry import HOOKS
 from mmclad.runs.checkpoints import Checkpoint, write_model
 from mmclad.runs.results import versions
+from mmclad.runs.run import FinishedRun
 from mmclad.signals import handling_signals
 from mmclad.speedups.switches import gains_from_amp
 
+if TYPE_CHECKING:
+    from mmclad.engine.trainer import Trainer
+
 # What a trained image costs, in scored images. The time left is only as right as this.
 TRAINING_COST = 2
-TrackTrainer = TypeVar('TrackTrainer', bound=Trainer)
+TrackTrainer = TypeVar('TrackTrainer', bound='Trainer')
 _MLFLOW_VARIABLES = ('MLFLOW_TRACKING_URI', 'MLFLOW_EXPERIMENT_ID')
-__all__ = ['TrainerHook']
-
-
-class ProgressBar:
-    """A bar on standard error, which is gone when it closes."""
-
-    def __init__(self, total: float, done: float = 0, visible: bool = True) -> None:
-        self._bar = tqdm(
-            total=total,
-            initial=done,
-            disable=not visible,
-            smoothing=0,
-            miniters=0,
-            mininterval=0.5 if sys.stderr.isatty() else 30,  # a batch job's output file should stay short
-            leave=False,
-            dynamic_ncols=True,
-            bar_format='{percentage:3.0f}% |{bar:24}| {elapsed}, {remaining} left  {desc}',
-        )
-
-    def advance(self, work: float, status: str) -> None:
-        """Add work that is done, and say what is going on."""
-        self._bar.set_description_str(printable(status), refresh=False)
-        self._bar.update(work)
-
-    def set_total(self, total: float) -> None:
-        """Change the estimate of all work."""
-        self._bar.total = total
-
-    def close(self) -> None:
-        """Take the bar off the terminal."""
-        self._bar.close()
 
 
 class TrainerHook(Hook, Generic[TrackTrainer]):
@@ -78,6 +48,9 @@ class TrainerHook(Hook, Generic[TrackTrainer]):
     def around_tasks(self) -> AbstractContextManager[Any]:
         """Entered before the first task, and left when the run ends or fails."""
         return nullcontext()
+
+    def inherit(self, parent: FinishedRun) -> None:
+        """When an update starts, before its parent's model is scored."""
 
     def before_task(self) -> None:
         """Before a task's Runner is made, also when the task is resumed. A stream never calls it."""
@@ -110,11 +83,16 @@ class TrainerHook(Hook, Generic[TrackTrainer]):
         """When a checkpoint has been written, and the oldest one deleted."""
 
 
-@HOOKS.register_module()
-class RunCheckpointHook(TrainerHook[Trainer]):
+def shared_hooks(trainer: 'Trainer') -> list[TrainerHook]:
+    """They come after the track's, so that a checkpoint has what those did, and the results are written last."""
+    kinds = (ScalarLogHook, ProgressHook, RunCheckpointHook, StopSignalHook, ResultsHook)
+    return [kind(trainer) for kind in kinds]
+
+
+class RunCheckpointHook(TrainerHook['Trainer']):
     """Saves all that an exact resume needs: as often as the config says, at a task's end, and before a stop."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: 'Trainer') -> None:
         super().__init__(trainer)
         self._every = trainer.settings.checkpoint
         self._saved_at = time.monotonic()
@@ -153,8 +131,7 @@ class RunCheckpointHook(TrainerHook[Trainer]):
         trainer.call_hook('after_checkpoint')
 
 
-@HOOKS.register_module()
-class ProgressHook(TrainerHook[Trainer]):
+class ProgressHook(TrainerHook['Trainer']):
     """Shows one bar for the whole run, with the task, the step and the recent loss."""
 
     def around_tasks(self) -> AbstractContextManager[ProgressBar]:
@@ -174,14 +151,13 @@ class ProgressHook(TrainerHook[Trainer]):
         self._bar.advance(count, status)
 
 
-@HOOKS.register_module()
-class ResultsHook(TrainerHook[Trainer]):
+class ResultsHook(TrainerHook['Trainer']):
     """Adds the facts of the run to its results, and writes them with the final model."""
 
     def after_last_task(self) -> None:
         trainer = self.trainer
-        settings = self.trainer.settings
-        record = self.trainer.record
+        settings = trainer.settings
+        record = trainer.record
         trainer.results['run'] = dict(
             id=record.id,
             seed=settings.seed,
@@ -194,6 +170,7 @@ class ResultsHook(TrainerHook[Trainer]):
             first_task_from=settings.first_task_from,
             parent=record.parent,
             imported=settings.imported,
+            public_model=settings.public_model,
             seconds=trainer.clock.seconds,
             times=trainer.clock.times,
             versions=versions(),
@@ -213,11 +190,12 @@ class ResultsHook(TrainerHook[Trainer]):
         trainer = self.trainer
         classes = trainer.settings.scenario.classes
         write_model(trainer.folder.model, trainer.final_model(), classes, trainer.plan.learned)
-        trainer.folder.write_results(trainer.results)  # last, since it marks the run as finished
+        trainer.folder.share_final_model(len(trainer.plan.rows) - 1)
+        trainer.folder.write_results(trainer.results)  # only now, since it marks the run as finished
+        trainer.checkpoints.clear()
 
 
-@HOOKS.register_module()
-class ScalarLogHook(TrainerHook[Trainer]):
+class ScalarLogHook(TrainerHook['Trainer']):
     """Keeps TensorBoard, W&B, MLflow or the JSON log open on the first rank, and passes losses and scores on to it."""
 
     _relay: '_Relay | None' = None
@@ -243,7 +221,7 @@ class ScalarLogHook(TrainerHook[Trainer]):
 
     def _open(self) -> Visualizer:
         trainer = self.trainer
-        folder = self.trainer.folder
+        folder = trainer.folder
         config = trainer.experiment.section('visualizer')
         for backend in config.vis_backends:
             if backend.get('type') == 'WandbVisBackend':
@@ -320,7 +298,7 @@ def _with_valid_names(values: dict[str, Any]) -> dict[str, Any]:
 class _Relay(BaseVisBackend):
     """What a Runner logs to. A Runner closes it at its end, which leaves the run's back ends open."""
 
-    def __init__(self, visualizer: Visualizer, trainer: Trainer) -> None:
+    def __init__(self, visualizer: Visualizer, trainer: 'Trainer') -> None:
         super().__init__(save_dir='')
         self._visualizer = visualizer
         self._trainer = trainer
@@ -344,8 +322,7 @@ class _Relay(BaseVisBackend):
         self._visualizer.add_image(name, image, step + self._trainer.earlier_steps)
 
 
-@HOOKS.register_module()
-class StopSignalHook(TrainerHook[Trainer]):
+class StopSignalHook(TrainerHook['Trainer']):
     """Notes a signal to any rank, and stops all ranks after the current step, or at once if nothing is unsaved."""
 
     _received = 0

@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import resource
 import uuid
 from collections.abc import Iterator
@@ -34,6 +35,8 @@ from mmclad.speedups.switches import tune_model
 
 # MMEngine keeps every instance of these, and takes the newest as the current one.
 _SINGLETONS = (DefaultScope, MessageHub, MMLogger, Visualizer)
+# MMEngine would log these for each weight or hook of each task.
+_NOISE = re.compile(r'is skipped since its requires_grad|^paramwise_options|^Hooks will be executed')
 
 
 @contextmanager
@@ -51,6 +54,7 @@ def mmdetection_process(config: ConfigDict, device: torch.device, workers: int =
         silent.setLevel(logging.CRITICAL + 1)
         MMLogger.get_instance(name).handlers[:] = [silent]
         MMLogger.get_current_instance().setLevel(logging.INFO)
+        MMLogger.get_current_instance().addFilter(lambda record: not _NOISE.search(str(record.msg)))
         import_components(config)
         reseed(config.seed)  # for parts that draw when they are built
         DefaultScope.get_instance(name, scope_name=config.default_scope)

@@ -21,7 +21,6 @@ from mmengine.registry import DefaultScope
 from mmengine.runner import BaseLoop, Runner
 from mmengine.visualization import Visualizer
 from torch import Tensor, nn
-from torch.optim import SGD
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mmclad.compat.ops import is_compiled_op
@@ -59,11 +58,11 @@ def keep_boxes_in_float32(detector: nn.Module) -> None:
 
     mmcv's ops run in float32 too: their kernels have no bfloat16, and most of them take positions.
     """
-    for name, module in detector.named_modules():
-        is_hub_box_layer = isinstance(module, nn.Linear) and name.startswith('network.') and 'bbox' in name
+    float32_layers = set(getattr(detector, 'float32_layers', ()))
+    for module in detector.modules():
         if isinstance(module, TOODHead):  # it calls an op as a function
             module.deform_sampling = partial(_in_float32, module, 'deform_sampling')
-        if is_hub_box_layer or is_compiled_op(module):
+        if module in float32_layers or is_compiled_op(module):
             module.forward = partial(_in_float32, module, 'forward')
         elif isinstance(module, BaseRoIExtractor):
             module.register_forward_pre_hook(lambda module, inputs: _to_float32(inputs))
@@ -197,9 +196,6 @@ class ManagedRunner(Runner):
         """Take up the state that ``train_from`` was given. The Runner calls this once the optimizer exists."""
         if self._state:
             self.optim_wrapper.load_state_dict(self._state['optimizer'])
-            if isinstance(optimizer := self.optim_wrapper.optimizer, SGD):  # an earlier release stored it as fused
-                for group in optimizer.param_groups:
-                    group['fused'] = None
             for scheduler, state in zip(self.param_schedulers or [], self._state['schedulers'], strict=True):
                 scheduler.load_state_dict(state)
             self.call_hook('after_load_checkpoint', checkpoint=self._state['hooks'])

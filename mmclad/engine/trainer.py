@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mmengine.hooks import Hook
 from torch import nn
@@ -13,12 +13,12 @@ from torch import nn
 from mmclad.config.experiment import Experiment
 from mmclad.datasets.scenario import Scenario
 from mmclad.engine.distributed import Ranks
+from mmclad.engine.hooks import TrainerHook, shared_hooks
 from mmclad.engine.method_set import check_layers_are_saved, check_loadable, stored_state
 from mmclad.engine.process import to_device
 from mmclad.engine.runner import ManagedRunner
 from mmclad.errors import InputError, listing
 from mmclad.models.building import ModelBuilder
-from mmclad.registry import HOOKS
 from mmclad.runs.checkpoints import Checkpoint, CheckpointStore, read_checkpoint
 from mmclad.runs.folder import RunFolder, RunRecord
 
@@ -94,10 +94,6 @@ TrackPlan = TypeVar('TrackPlan', bound=Plan)
 class Trainer(ABC, Generic[TrackPlan]):
     """Takes a model through the tasks of a plan, fresh or resumed. A track fills in the abstract methods."""
 
-    track_hooks: ClassVar[tuple[str, ...]]
-    # After the track's hooks, so that a checkpoint has what they did, and the results are written last.
-    shared_hooks = ('ScalarLogHook', 'ProgressHook', 'RunCheckpointHook', 'StopSignalHook', 'ResultsHook')
-
     plan: TrackPlan
     model: Any
     methods: list[Any]
@@ -118,8 +114,7 @@ class Trainer(ABC, Generic[TrackPlan]):
         """Train to the end, and return the results."""
         self.prepare()
         self.ranks.on_main(lambda: self.folder.begin(self.experiment, self.record))
-        names = (*self.track_hooks, *self.shared_hooks)
-        self.hooks = [HOOKS.build(dict(type=f'mmclad.{name}', trainer=self)) for name in names]
+        self.hooks = [*self.track_hooks(), *shared_hooks(self)]
         with ExitStack() as stack:
             for hook in self.hooks:
                 stack.enter_context(hook.around_tasks())
@@ -162,6 +157,10 @@ class Trainer(ABC, Generic[TrackPlan]):
     def end_task(self) -> None:
         """Finish, score and save the task whose last step has been made."""
         self.call_hook('after_task')
+        self.score_row()
+
+    def score_row(self) -> None:
+        """Score and save the model as it stands, and move on to the next row."""
         self.clock.lap(self.task, 'training')
         self.call_hook('score_task')
         self.clock.lap(self.task, 'scoring')
@@ -205,6 +204,10 @@ class Trainer(ABC, Generic[TrackPlan]):
         return self.model
 
     @abstractmethod
+    def track_hooks(self) -> list[TrainerHook]:
+        """The hooks that every run of this track has, in the order in which they are called."""
+
+    @abstractmethod
     def make_plan(self, resumed: Checkpoint | None) -> TrackPlan:
         """Read and check the data that is still needed."""
 
@@ -223,7 +226,3 @@ class Trainer(ABC, Generic[TrackPlan]):
     @abstractmethod
     def progress(self) -> tuple[float, float]:
         """The work that was done at ``self.start``, and all work, in scored images."""
-
-    @abstractmethod
-    def test(self, folder: RunFolder, earlier: dict[str, Any]) -> dict[str, Any]:
-        """Score a finished run's model again. ``earlier`` are its results."""

@@ -20,7 +20,6 @@ from mmclad.datasets.sizes import check_pixels, count_fractions, is_same_shape, 
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import Detections, id_positions
 from mmclad.evaluation.matching import overlaps
-from mmclad.evaluation.own_predictions import OwnPredictions as OwnPredictions
 from mmclad.evaluation.precision import score
 from mmclad.files import portable_path, without_collection
 

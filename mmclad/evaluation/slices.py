@@ -10,7 +10,7 @@ import numpy as np
 
 from mmclad.config.names import normalize_name
 from mmclad.config.schema import EvaluationSpec
-from mmclad.datasets.frames import NOT_STORED, Frame, lost_attributes, scene_attributes
+from mmclad.datasets.frames import Frame, scene_attributes
 from mmclad.datasets.holdout import ENOUGH
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import Predicted
@@ -22,7 +22,6 @@ SIZE = 'size'
 SIZES = dict(small=(0.0, 32.0**2), medium=(32.0**2, 96.0**2), large=(96.0**2, 1e5**2))
 UNSET = '(none)'  # the value of the images that lack an attribute
 MOST_VALUES = 1000
-NOT_STORED_NOTE = 'were stored by an earlier release, which kept no attributes'
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class AttributeIndex:
     def __init__(self, frames: Sequence[Frame]) -> None:
         self._frames = frames
         self._attributes = list(map(scene_attributes, frames))
-        self.keys = sorted({key for attributes in self._attributes for key in attributes} - {NOT_STORED})
+        self.keys = sorted({key for attributes in self._attributes for key in attributes})
         self._column = cache(self._read_column)
 
     def values(self, key: str) -> list[str]:
@@ -88,10 +87,8 @@ class AttributeIndex:
     def slices(self, keys: Sequence[str]) -> list[Slice]:
         """A slice for each combination of the keys' values that some image has."""
         if unknown := [key for key in keys if key != SIZE and key not in self.keys]:
-            cause = f' Some of the images {NOT_STORED_NOTE}: give their labels with --data.'
             raise InputError(
                 f'No scored image has the attribute "{unknown[0]}". The keys are: {listing([SIZE, *self.keys], 100)}.'
-                + cause * lost_attributes(self._frames)
             )
         if (count := np.prod([len(self.values(key)) for key in keys], dtype=float)) > MOST_VALUES:
             raise InputError(f'--by {",".join(keys)} would make {count:.0f} slices, and the limit is {MOST_VALUES}.')

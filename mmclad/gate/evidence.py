@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from mmclad.datasets.formats.coco import coco_table, to_coco
 from mmclad.datasets.frames import Frame
 from mmclad.evaluation.detections import Detections
 from mmclad.files import check_format, portable_path, read_json, write_json
-from mmclad.runs.check_sets import Provenance, read_provenance
+from mmclad.runs.check_sets import Provenance
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.results import read_truth
+from mmclad.runs.run import FinishedRun
 
 OLD = 'old'
 NEW = 'new'
@@ -37,15 +36,13 @@ class Evidence:
         return self.provenance is None or bool(self.provenance.classes)
 
 
-def stored_evidence(folder: RunFolder, late: Sequence[Evidence] = ()) -> list[Evidence]:
+def stored_evidence(run: FinishedRun, late: Sequence[Evidence] = ()) -> list[Evidence]:
     """What a finished update stored, with what was found on later labels in its place. ``late`` is not stored yet."""
-    results = folder.read_results()
     parts: list[Evidence] = []
-    for column in range(len(results['columns'])):
-        parts += _scored_in_training(folder, column, results)
-    # An unlabelled domain of a run before format 3 has no column, so its late labels come after the last one.
-    for column in range(len(results['columns']) + 1):
-        parts += late_evidence(folder, column)
+    for column in range(len(run.results.columns)):
+        parts += _scored_in_training(run, column)
+    for column in range(len(run.domains)):
+        parts += late_evidence(run.folder, column)
     by_place = {(part.domain, part.footage): part for part in (*parts, *late)}
     labelled = {part.domain for part in by_place.values() if part.is_labelled}
     return [part for part in by_place.values() if part.is_labelled or part.domain not in labelled]
@@ -87,15 +84,17 @@ def write_late_evidence(folder: RunFolder, column: int, evidence: Evidence, clas
     write_json(folder.late_file(column), dict(format=LATE_FORMAT, domain=evidence.domain, footage=by_footage))
 
 
-def _scored_in_training(folder: RunFolder, column: int, results: dict[str, Any]) -> Iterator[Evidence]:
+def _scored_in_training(run: FinishedRun, column: int) -> Iterator[Evidence]:
     """Old footage is kept apart, since gains on the new could hide losses on it."""
-    domain = results['columns'][column]
-    truth = read_truth(folder, column)
-    now, parent = (Detections.read(folder.predictions_file(row, column), truth) for row in (1, 0))
+    folder = run.folder
+    domain = run.results.columns[column]
+    truth = run.truth(column)
+    parent = run.predicted(0, column, truth).found
+    now = run.predicted(1, column, truth).found
     # Late labels change the check set, but not these images.
     has_boxes = any(len(frame.boxes) for frame in truth.frames)
-    provenance = read_provenance(folder, column) if has_boxes else Provenance([])
-    old = read_json(folder.learned_file(column))['images'] if column < results['known'] else 0
+    provenance = run.check_sets[column].provenance if has_boxes else Provenance([])
+    old = read_json(folder.learned_file(column))['images'] if column < run.results.known else 0
     if old:
         learned = Detections.read(folder.learned_file(column), truth)
         on_old = [found.only(found.images < old) for found in (now, parent, learned)]

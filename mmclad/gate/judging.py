@@ -6,7 +6,6 @@ update has dozens of lines, and a rare class swings by ten points from one harml
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,6 @@ from mmclad.evaluation.summary import mean_of_defined
 from mmclad.gate.evidence import MEMORY, NEW, OLD, Evidence
 from mmclad.gate.limits import AP, F1, KEPT, PRECISION, RECALL, Limits
 from mmclad.gate.verdict import FEWEST_BOXES, ChosenThresholds, GateLine, Verdict
-from mmclad.runs.results import evaluation_spec
 
 # A fall is sure if the score rose in at most this share of the resamples: for a domain, and for one of its classes.
 _DOUBT = (0.025, 0.005)
@@ -41,18 +39,17 @@ Thresholds = Mapping[str, float | None]
 
 def judge(
     evidence: Sequence[Evidence],
-    results: Mapping[str, Any],
+    classes: list[str],
+    spec: EvaluationSpec,
     limits: Limits,
     thresholds: ChosenThresholds | None = None,
     own_thresholds: ChosenThresholds | None = None,
 ) -> Verdict:
-    """Score the evidence as the update's ``results`` were scored, and set each change against its limit.
+    """Score the evidence, and set each change against its limit.
 
     With the parent's ``thresholds``, precision and recall at those are measured too. With the update's own as well,
     each model is judged as it would ship.
     """
-    spec = evaluation_spec(results)
-    classes = results['classes']
     cuts = [chosen.classes if chosen else {} for chosen in (own_thresholds or thresholds, thresholds)]
     unchecked = unchecked_labels(evidence, len(classes))
     lines: list[GateLine] = []
@@ -72,6 +69,7 @@ def judge(
         shipping_lines += measurer.shipping_lines(*cuts) if thresholds and own_thresholds else []
     return Verdict(
         spec.metric,
+        classes,
         limits,
         lines,
         rechecked_on={part.domain: part.supplied for part in evidence if part.supplied},

@@ -1,16 +1,18 @@
 """The gate's limits: the defaults, those that flags set, and the refusal of one that no check image could measure."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from mmclad.config.schema import normalize_name
-from mmclad.datasets.frames import Frame, lost_attributes
+from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import box_counts
 from mmclad.errors import InputError, listing, suggestion
-from mmclad.evaluation.slices import NOT_STORED_NOTE, SIZES, AttributeIndex, Slice
+from mmclad.evaluation.slices import SIZES, AttributeIndex, Slice
 
 AP = 'AP'
 PRECISION = 'precision'
@@ -22,9 +24,12 @@ DEFAULT_MAX_DROP = 2.0
 _DEFAULTS = {AP: (DEFAULT_MAX_DROP, 10.0), F1: (10.0, 15.0), KEPT: (25.0, 50.0)}
 FLAGS = {AP: '--max-drop', PRECISION: '--max-precision-drop', RECALL: '--max-recall-drop'}
 
+# For each measure, the points that it may fall by target: '' for the mean, or as in 'person' and 'person@small'.
+Drops = Mapping[str, Mapping[str, float]]
+
 
 @dataclass(frozen=True)
-class Guard:
+class Limit:
     """How many points a measure may fall, for one class or for their mean, on a slice or on all objects."""
 
     measure: str
@@ -49,15 +54,14 @@ class Limits:
 
     domain: float = DEFAULT_MAX_DROP
     classes: dict[str, float] = field(default_factory=dict)
-    guards: list[Guard] = field(default_factory=list)
+    guards: list[Limit] = field(default_factory=list)
     is_domain_set: bool = False
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> 'Limits':
-        """The limits that ``asdict`` gave. Before format 4, a verdict did not say whether a flag had set ``domain``."""
-        guards = [Guard(**guard) for guard in stored.get('guards', ())]
-        is_domain_set = stored.get('is_domain_set', stored['domain'] != DEFAULT_MAX_DROP)
-        return cls(stored['domain'], dict(stored['classes']), guards, is_domain_set)
+        """The limits that ``asdict`` gave."""
+        guards = [Limit(**guard) for guard in stored['guards']]
+        return cls(stored['domain'], dict(stored['classes']), guards, stored['is_domain_set'])
 
     def of(self, measure: str, name: str | None, part: str | None) -> float | None:
         """The limit that a flag set on a measure of a class or the mean, on a slice or on all objects."""
@@ -78,8 +82,8 @@ class Limits:
 
     def as_flags(self) -> str:
         """The flags that set these limits."""
-        whole = [Guard(AP, None, None, self.domain)] if self.is_domain_set else []
-        whole += [Guard(AP, name, None, points) for name, points in self.classes.items()]
+        whole = [Limit(AP, None, None, self.domain)] if self.is_domain_set else []
+        whole += [Limit(AP, name, None, points) for name, points in self.classes.items()]
         words: dict[str, list[str]] = {}
         for guard in (*whole, *self.guards):
             words.setdefault(FLAGS[guard.measure], []).append(f'{guard.target}={guard.points:g}'.removeprefix('='))
@@ -91,20 +95,14 @@ def target_text(name: str | None, part: str | None) -> str:
     return (name or '') + (f'@{part}' if part else '')
 
 
-def parse_limits(
-    texts: Sequence[str],
-    classes: Sequence[str],
-    precision: Sequence[str] = (),
-    recall: Sequence[str] = (),
-    inherited: Limits | None = None,
-) -> Limits:
-    """The ``inherited`` limits, changed by texts such as ``1.5``, ``person=0.5`` and ``person@small=1``."""
+def set_limits(drops: Drops, classes: Sequence[str], inherited: Limits | None = None) -> Limits:
+    """The ``inherited`` limits, with those that the user has set in their place."""
     inherited = inherited or Limits()
     domain = inherited.of(AP, None, None)
     guarded = dict(inherited.classes)
     guards = {(guard.measure, guard.name, guard.slice): guard for guard in inherited.guards}
-    for measure, of_measure in {AP: texts, PRECISION: precision, RECALL: recall}.items():
-        for guard in (_parse_guard(text, measure, classes) for text in of_measure):
+    for measure, by_target in drops.items():
+        for guard in (_limit_of(measure, target, points, classes) for target, points in by_target.items()):
             if guard.slice or measure != AP:
                 guards[measure, guard.name, guard.slice] = guard
             elif guard.name:
@@ -127,7 +125,7 @@ def check_measurable(limits: Limits, old_footage: Mapping[str, Sequence[Frame]],
             )
     frames = [frame for frames in old_footage.values() for frame in frames]
     index = AttributeIndex(frames)
-    guards = [Guard(AP, name, None, points) for name, points in limits.classes.items()]
+    guards = [Limit(AP, name, None, points) for name, points in limits.classes.items()]
     for measure, flag in FLAGS.items():
         missing = [
             guard
@@ -144,25 +142,21 @@ def check_measurable(limits: Limits, old_footage: Mapping[str, Sequence[Frame]],
             )
 
 
-def _parse_guard(text: str, measure: str, classes: Sequence[str]) -> Guard:
+def _limit_of(measure: str, target: str, points: float, classes: Sequence[str]) -> Limit:
     flag = FLAGS[measure]
     by_name = {normalize_name(name): name for name in classes}
-    target, _, number = text.rpartition('=')
-    if not number.strip().replace('.', '', 1).isdecimal():
-        raise InputError(
-            f'{flag} takes POINTS or CLASS=POINTS or CLASS@SLICE=POINTS, as in 1.5, person=0.5 or person@small=1, and '
-            f'got "{text}".'
-        )
+    if not isinstance(points, Real) or not 0 <= points < math.inf:
+        raise InputError(f'{flag} takes a number of points from 0, and got {points!r}.')
     is_whole = '@' not in target or normalize_name(target) in by_name
     name, _, part = (target, '', None) if is_whole else target.partition('@')
     if name.strip() and normalize_name(name) not in by_name:
         raise InputError(f'{flag} has "{name}", which the model lacks. {suggestion(name, classes)}')
-    return Guard(
-        measure, by_name.get(normalize_name(name)), None if part is None else str(Slice.parse(part)), float(number)
+    return Limit(
+        measure, by_name.get(normalize_name(name)), None if part is None else str(Slice.parse(part)), float(points)
     )
 
 
-def _is_measurable(guard: Guard, frames: Sequence[Frame], index: AttributeIndex, old_classes: Sequence[str]) -> bool:
+def _is_measurable(guard: Limit, frames: Sequence[Frame], index: AttributeIndex, old_classes: Sequence[str]) -> bool:
     if guard.name and guard.name not in old_classes:
         return True
     part = guard.part
@@ -175,12 +169,10 @@ def _is_measurable(guard: Guard, frames: Sequence[Frame], index: AttributeIndex,
     )
 
 
-def _causes(missing: Sequence[Guard], frames: Sequence[Frame], index: AttributeIndex) -> Iterator[str]:
+def _causes(missing: Sequence[Limit], frames: Sequence[Frame], index: AttributeIndex) -> Iterator[str]:
     """What the check images have in place of the attributes that the guards name."""
     for key in (key for guard in missing for key in guard.part.attributes):
         if key in index.keys:
             yield f'Their values of {key} are: {listing(index.values(key), 30)}. '
         else:
             yield f'Their attributes are: {listing(index.keys, 30)}. '
-        if lost_attributes(frames):
-            yield f'Some of them {NOT_STORED_NOTE}. '

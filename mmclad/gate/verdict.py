@@ -1,18 +1,19 @@
 """The gate's verdict on an update: its file ``gate.json``, and the sentences that say it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from mmclad.datasets.holdout import ENOUGH, box_counts
+from mmclad.datasets.holdout import ENOUGH
 from mmclad.evaluation.bootstrap import Difference
 from mmclad.files import check_format, read_json, write_json
 from mmclad.gate.evidence import NEW, OLD
 from mmclad.gate.limits import AP, Limits, target_text
+from mmclad.results import Gate
+from mmclad.runs import migrate
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.results import read_truth
+from mmclad.runs.run import FinishedRun
 
-# Format 3 had no default limits but the domain's, format 2 no slices or thresholds, and format 1 no reservations.
 GATE_FORMAT = 4
 # A class is named if it falls by more than this many points, even where a domain may fall further.
 NOTABLE_DROP = 5.0
@@ -94,6 +95,7 @@ class Verdict:
     """What the gate found. It has a line for every class in every labelled domain, also for those without boxes."""
 
     metric: str
+    classes: list[str]
     limits: Limits
     lines: Sequence[GateLine]
     rechecked_on: dict[str, str] = field(default_factory=dict)  # labels that were supplied after training
@@ -192,6 +194,39 @@ class Verdict:
         replaced = [] if earlier.summary == self.summary else [earlier.summary]
         return replace(self, earlier=[*earlier.earlier, *replaced])
 
+    def as_json(self) -> Gate:
+        """The content of ``gate.json``."""
+        reservations = {kind: list(map(_reservation, lines)) for kind, lines in self.reservations.items()}
+        return Gate(
+            format=GATE_FORMAT,
+            passed=self.passed,
+            verdict=self.outcome,
+            is_update=self.is_update,
+            new_domain=self.new_domain,
+            gain_measured=self.gain_measured,
+            replace_thresholds=self.replace_thresholds,
+            **reservations,
+            maybe_trained_on=self.maybe_trained_on,
+            metric=self.metric,
+            classes=self.classes,
+            max_drop=asdict(self.limits),
+            rechecked_on=self.rechecked_on,
+            earlier=self.earlier,
+            lines=list(map(asdict, self.listed_lines)),
+            **{kind: list(map(asdict, getattr(self, kind))) for kind in _OTHER_LINES},
+            thresholds=self.thresholds and asdict(self.thresholds),
+            own_thresholds=self.own_thresholds and asdict(self.own_thresholds),
+        )
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> 'Verdict':
+        """The verdict that ``as_json`` gave."""
+        parts: dict[str, Any] = {kind: list(map(_line, content[kind])) for kind in _OTHER_LINES}
+        parts |= {key: content[key] and ChosenThresholds(**content[key]) for key in ('thresholds', 'own_thresholds')}
+        parts |= {key: content[key] for key in ('rechecked_on', 'maybe_trained_on', 'earlier', 'is_update')}
+        lines = _with_unlisted(content['lines'], content['classes'])
+        return cls(content['metric'], content['classes'], Limits.from_json(content['max_drop']), lines, **parts)
+
     @property
     def _other_lines(self) -> list[GateLine]:
         return [line for kind in _OTHER_LINES for line in getattr(self, kind)]
@@ -205,52 +240,32 @@ def _is_notable_at_threshold(line: GateLine) -> bool:
 
 def write_verdict(folder: RunFolder, verdict: Verdict) -> None:
     """Write ``gate.json``. The report is removed first, so that a crash cannot leave it with an earlier verdict."""
-    reservations = {kind: list(map(_reservation, lines)) for kind, lines in verdict.reservations.items()}
-    content = dict(
-        format=GATE_FORMAT,
-        passed=verdict.passed,
-        verdict=verdict.outcome,
-        new_domain=verdict.new_domain,
-        gain_measured=verdict.gain_measured,
-        replace_thresholds=verdict.replace_thresholds,
-        **reservations,
-        maybe_trained_on=verdict.maybe_trained_on,
-        metric=verdict.metric,
-        max_drop=asdict(verdict.limits),
-        rechecked_on=verdict.rechecked_on,
-        earlier=verdict.earlier,
-        lines=list(map(asdict, verdict.listed_lines)),
-        **{kind: list(map(asdict, getattr(verdict, kind))) for kind in _OTHER_LINES},
-        thresholds=verdict.thresholds and asdict(verdict.thresholds),
-        own_thresholds=verdict.own_thresholds and asdict(verdict.own_thresholds),
-    )
     folder.report.unlink(missing_ok=True)
-    write_json(folder.gate, content, indent=1)
+    write_json(folder.gate, verdict.as_json(), indent=1)
 
 
-def read_verdict(folder: RunFolder) -> Verdict | None:
-    """The stored verdict of any format, or None if the gate has not judged the run."""
-    if not folder.gate.is_file() or not folder.is_finished:
+def read_verdict(run: FinishedRun) -> Verdict | None:
+    """The stored verdict, or None if the gate has not judged the run."""
+    if not run.folder.gate.is_file():
         return None
-    content = read_json(folder.gate)
-    check_format(content, GATE_FORMAT, folder.gate)
-    results = folder.read_results()
-    stored = {(line['domain'], line['footage'], line['name']): line for line in content['lines']}
-    if content['format'] == 1:
-        _count_boxes(stored, folder, results)
+    content = read_json(run.folder.gate)
+    check_format(content, GATE_FORMAT, run.folder.gate)
+    return Verdict.from_json(migrate.verdict(content, run))
+
+
+def _with_unlisted(listed: Sequence[dict[str, Any]], classes: Sequence[str]) -> list[GateLine]:
+    """A line for every class in every domain. One with neither boxes nor a limit is not stored."""
+    stored = {(line['domain'], line['footage'], line['name']): line for line in listed}
     unscored = Difference(None, None, None, None, None)
     lines = []
     for (domain, footage), images in {key[:2]: line['images'] for key, line in stored.items()}.items():
-        for name in [None, *results['classes']]:
+        for name in [None, *classes]:
             if line := stored.get((domain, footage, name)):
                 lines.append(_line(line))
-            else:  # a class with neither boxes nor a limit is not listed
+            else:
                 since_learned = unscored if footage == OLD else None
                 lines.append(GateLine(domain, footage, name, images, 0, unscored, since_learned, None))
-    parts: dict[str, Any] = {kind: list(map(_line, content.get(kind, ()))) for kind in _OTHER_LINES}
-    parts |= {key: ChosenThresholds(**content[key]) for key in ('thresholds', 'own_thresholds') if content.get(key)}
-    parts |= {key: content[key] for key in ('rechecked_on', 'maybe_trained_on', 'earlier') if key in content}
-    return Verdict(content['metric'], Limits.from_json(content['max_drop']), lines, **parts)
+    return lines
 
 
 def _reservation(line: GateLine) -> dict[str, Any]:
@@ -261,18 +276,6 @@ def _reservation(line: GateLine) -> dict[str, Any]:
 def _line(stored: dict[str, Any]) -> GateLine:
     gaps: dict[str, Any] = {key: stored[key] and Difference(**stored[key]) for key in ('since_parent', 'since_learned')}
     return GateLine(**stored | gaps)
-
-
-def _count_boxes(stored: dict[Any, dict[str, Any]], folder: RunFolder, results: dict[str, Any]) -> None:
-    """Format 1 did not count boxes, but the run has the labels. A domain's old footage comes before its new."""
-    classes = results['classes']
-    counts = {
-        domain: box_counts(read_truth(folder, column).frames, len(classes))
-        for column, domain in enumerate(results['columns'])
-    }
-    for (domain, footage, name), line in stored.items():
-        rows = counts[domain][: line['images']] if footage == OLD else counts[domain][-line['images'] :]
-        line['boxes'] = int((rows if name is None else rows[:, classes.index(name)]).sum())
 
 
 # For each kind of reservation: its sentence, and how a class is named in it.

@@ -17,7 +17,7 @@ from mmclad.registry import METHODS
 
 logger = logging.getLogger(__name__)
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 _GIGABYTE = 10**9
 
 

@@ -193,7 +193,8 @@ def _recording(detector: BaseDetector, parts: set[Part]) -> Iterator[Outputs]:
 def _run_box_heads(detector: BaseDetector, features: Sequence[Tensor], rois: Sequence[Tensor]) -> None:
     queries = None
     for (extractor, box_head), boxes in zip(roi_stages(detector), rois, strict=False):
-        pooled = extractor(features[: extractor.num_inputs], boxes)
+        levels: Any = extractor.num_inputs
+        pooled = extractor(features[:levels], boxes)
         if isinstance(box_head, DIIHead):  # each of its RoIs comes with a vector, which the stages hand on
             if queries is None:
                 queries = detector.rpn_head.init_proposal_features.weight.repeat(len(features[0]), 1, 1)

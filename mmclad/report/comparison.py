@@ -1,4 +1,4 @@
-"""Several runs in one table, with paired differences, for the page and as CSV, Markdown and LaTeX."""
+"""Several runs in one table, with paired differences, as CSV, Markdown and LaTeX too. Users' names stay text."""
 
 import base64
 import codecs
@@ -6,7 +6,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from textwrap import shorten
@@ -16,16 +16,17 @@ import numpy as np
 
 from mmclad.config.schema import METRIC_NAMES
 from mmclad.datasets.frames import Frame
-from mmclad.errors import InputError, printable
+from mmclad.errors import InputError, listing, printable
 from mmclad.evaluation.bootstrap import RESAMPLES, Difference, draws, resampled_precision
 from mmclad.evaluation.detections import Predicted
 from mmclad.evaluation.matching import match
 from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.summary import STABILITY_FIGURES, mean_of_defined
 from mmclad.files import read_bytes
-from mmclad.report.runs import FinishedRun, Resampled, Variant, check_comparable, group
+from mmclad.report.runs import Resampled, Variant, check_comparable, group, resampled
 from mmclad.report.tables import caption, interval_text, table
-from mmclad.runs.results import evaluation_spec, read_predicted
+from mmclad.results import Differences
+from mmclad.runs.run import FinishedRun
 
 # The differences in each part of the scores, by the figure's name.
 Gaps = dict[str, dict[str, Difference]]
@@ -86,19 +87,45 @@ def compare(runs: Sequence[FinishedRun]) -> Comparison:
     variants = group(runs)
     gaps: list[dict[str, Difference]] = [{}]
     if len(variants) > 1:
-        baseline, *others = (Resampled.mean([run.resampled(RESAMPLES) for run in variant.runs]) for variant in variants)
+        baseline, *others = (
+            Resampled.mean([resampled(run, RESAMPLES) for run in variant.runs]) for variant in variants
+        )
         gaps += [baseline.differences(other)['summary'] for other in others]
     return _summary_table(caption(runs[0].results), runs[0].results['track'], variants, gaps, 'images')
 
 
-def final_differences(baseline: FinishedRun, other: FinishedRun, resamples: int) -> Gaps | None:
+def differences(baseline: FinishedRun, other: FinishedRun, metric: str | None, resamples: int) -> Differences:
+    """How far one run is from another. Detectors are both scored again, by ``metric`` or as the baseline was."""
+    if metric and not baseline.is_detection:
+        raise InputError('--metric is for detection runs.')
+    if metric and metric not in METRIC_NAMES:
+        raise InputError(f'--metric must be one of {listing(METRIC_NAMES)}, and is "{metric}".')
+    gaps = None
+    if baseline.is_detection and other.is_detection:
+        baseline.results['metric'] = metric or baseline.results.metric
+        other.results |= {key: baseline.results[key] for key in ('metric', 'interpolation', 'class_iou')}
+        # Updates of one parent have one history, so their summaries compare too.
+        if baseline.record.parent != other.record.parent:
+            gaps = _final_differences(baseline, other, resamples)
+    # An update is scored on its check sets, whatever its parent was scored on.
+    scored = other.results if gaps and not baseline.is_update else baseline.results
+    if not gaps:
+        check_comparable(baseline, other)
+        gaps = resampled(baseline, resamples).differences(resampled(other, resamples))
+    parts = {part: {name: asdict(gap) for name, gap in by_name.items()} for part, by_name in gaps.items()}
+    found = Differences(metric=scored.metric, split=scored.split, resamples=resamples, **parts)
+    found.scored = scored
+    return found
+
+
+def _final_differences(baseline: FinishedRun, other: FinishedRun, resamples: int) -> Gaps | None:
     """Set the final models of an update and another run against each other, on the labelled images that both saw.
 
     Their summaries cover different histories, so only the average, the domains and the classes are given. None if they
     share no such domain.
     """
     classes = max(baseline.results['classes'], other.results['classes'], key=len)
-    spec = evaluation_spec(baseline.results)
+    spec = baseline.evaluation
     thresholds = iou_thresholds(spec.metric, classes, spec)
     by_domain = {}
     for name, sides in _shared_domains(baseline, other):
@@ -120,7 +147,7 @@ def final_differences(baseline: FinishedRun, other: FinishedRun, resamples: int)
 def _shared_domains(baseline: FinishedRun, other: FinishedRun) -> Iterator[tuple[str, list[Predicted]]]:
     """What each run's final model found on each domain, with the images in one order."""
     runs = (baseline, other)
-    records = [run.folder.read_record() for run in runs]
+    records = [run.record for run in runs]
     update = next((runs[at] for at in (0, 1) if records[at].parent == records[1 - at].id), None)
     shorter, longer = sorted((run.results['classes'] for run in runs), key=len)
     if longer[: len(shorter)] != shorter:
@@ -132,7 +159,7 @@ def _shared_domains(baseline: FinishedRun, other: FinishedRun) -> Iterator[tuple
             sides = [_in_order_of_boxes(_predicted(run, name, is_final=True)) for run in runs]
             if list(map(_boxes_of, sides[0].frames)) != list(map(_boxes_of, sides[1].frames)):
                 raise InputError(
-                    f'Cannot compare {baseline.folder.path} with {other.folder.path}: "{name}" was scored on other '
+                    f'Cannot compare {baseline.path} with {other.path}: "{name}" was scored on other '
                     'images or boxes. Score both on the same labels with mmclad test --data.'
                 )
         else:
@@ -143,7 +170,7 @@ def _shared_domains(baseline: FinishedRun, other: FinishedRun) -> Iterator[tuple
 
 def _predicted(run: FinishedRun, domain: str, is_final: bool) -> Predicted:
     row = len(run.results['rows']) - 1 if is_final else 0
-    return read_predicted(run.folder, row, run.results['columns'].index(domain))
+    return run.predicted(row, run.results['columns'].index(domain))
 
 
 def _boxes_of(frame: Frame) -> str:
@@ -159,8 +186,8 @@ def _in_order_of_boxes(predicted: Predicted) -> Predicted:
 
 def over_seeds(title: str, track: str, variants: Sequence[Variant], has_gaps: bool = True) -> Comparison:
     """Set variants against the first seed by seed, with intervals over seeds and images. A variant may have no run."""
-    resampled = cache(lambda run: run.resampled(RESAMPLES).summary)
-    gaps = [{}, *(_paired_gaps(variants[0], other, resampled) if has_gaps else {} for other in variants[1:])]
+    summaries = cache(lambda run: resampled(run, RESAMPLES).summary)
+    gaps = [{}, *(_paired_gaps(variants[0], other, summaries) if has_gaps else {} for other in variants[1:])]
     return _summary_table(title, track, variants, gaps, 'seeds and images' if has_gaps else None)
 
 
@@ -181,7 +208,7 @@ def final_scores(title: str, variants: Sequence[Variant]) -> Comparison:
 
 
 def _paired_gaps(
-    baseline: Variant, other: Variant, resampled: Callable[[FinishedRun], dict[str, np.ndarray]]
+    baseline: Variant, other: Variant, summaries: Callable[[FinishedRun], dict[str, np.ndarray]]
 ) -> dict[str, Difference]:
     """On the seeds that both have. There are none if they were scored on different labels."""
     by_seed = {run.results['run']['seed']: run for run in baseline.runs}
@@ -191,7 +218,7 @@ def _paired_gaps(
             check_comparable(*pair)
     except InputError:
         return {}
-    baselines, others = ([resampled(pair[side]) for pair in pairs] for side in (0, 1))
+    baselines, others = ([summaries(pair[side]) for pair in pairs] for side in (0, 1))
     return {
         name: Difference.over_seeds(*(np.stack([run[name] for run in runs]) for runs in (baselines, others)))
         for name in (others[0] if pairs else ())
@@ -209,9 +236,6 @@ def _summary_table(
         for by_seed, by_name in zip(summaries, gaps, strict=True)
     ]
     return Comparison(title, figures, variants, entries, drawn)
-
-
-# MERGED: Comparisons as CSV, Markdown and LaTeX. In each, users' names stay text.
 
 
 def as_csv(comparisons: Sequence[Comparison]) -> str:

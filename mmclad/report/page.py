@@ -10,24 +10,35 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from mmclad import __version__
 from mmclad.datasets.holdout import ENOUGH
+from mmclad.errors import InputError
 from mmclad.evaluation.error_kinds import FOUND_SCORE, LOST_SCORE
 from mmclad.evaluation.summary import first_rows, mean_of_defined, to_json
 from mmclad.files import write_text, writing_to
+from mmclad.files.outputs import Output
 from mmclad.report.comparison import FORMATS, Comparison, compare
-from mmclad.report.runs import FinishedRun
 from mmclad.report.sections import Chart, line_chart, sections, shade
 from mmclad.report.tables import interval_text
-from mmclad.runs.folder import RunFolder
+from mmclad.runs.run import FinishedRun
 
 # With more runs, each is folded away, and the close look at its domains is left to its own page.
 _MOST_UNFOLDED = 3
 
 
-def write_report(folders: Sequence[RunFolder], out: Path) -> Comparison | None:
+def write_page(runs: Sequence[FinishedRun], page: Path) -> Comparison | None:
+    """As ``write_report``, in a place that the user chose, where only an earlier page of ours is replaced."""
+    if page.suffix.lower() not in ('.html', '.htm'):
+        raise InputError(f'--out names the page to write, so it must end in .html, and is {page}.')
+    runs = list({run.path.resolve(): run for run in runs}.values())
+    if len(runs) == 1 and page.resolve() == runs[0].folder.report.resolve():  # the run's own
+        return write_report(runs, page)
+    with Output(page.parent, page.name, [page.name]).writing() as staged:
+        return write_report(runs, staged / page.name)
+
+
+def write_report(runs: Sequence[FinishedRun], out: Path) -> Comparison | None:
     """Write the page. Several runs are set against the first, and their table is also written beside the page."""
-    runs = list(map(FinishedRun, folders))
     comparisons = [compare(runs)] if len(runs) > 1 else []
-    named = [(run.folder.path.resolve().name, run) for run in runs]
+    named = [(run.path.resolve().name, run) for run in runs]
     page = render_page(f'{len(runs)} runs' if comparisons else named[0][0], comparisons, named)
     with writing_to(out, '--out'):
         write_text(out, page)

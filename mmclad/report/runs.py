@@ -2,20 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mmclad.errors import InputError
 from mmclad.evaluation.bootstrap import Difference, draws, resampled_accuracy, resampled_precision
-from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.matching import match
 from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.summary import CropLabels, mean_of_defined, summarise, summarise_stream
-from mmclad.files import read_json, sha256
-from mmclad.runs.folder import RunFolder
-from mmclad.runs.results import evaluation_spec, read_truth, truth_digest
+from mmclad.files import read_json
+from mmclad.runs.run import FinishedRun
 
 # Beside the keys that may change on a resume, these do not make a variant.
 _IGNORED = ('seed', 'check', 'keep_images', 'custom_imports', 'test_dataloader')
@@ -45,67 +42,53 @@ class Resampled:
         }
 
 
-class FinishedRun:
-    """A run's results, and the scores that can be worked out again from its stored predictions."""
+def resampled(run: FinishedRun, resamples: int) -> Resampled:
+    """Score a run's stored predictions on the real images, and on so many bootstrap resamples of them."""
+    classes = run.classes
+    if run.is_detection:
+        scores = _precisions(run, resamples)
+        summary = summarise(mean_of_defined(scores), run.results.known)
+        final = scores[:, -1]
+        return Resampled(summary, dict(zip(classes, mean_of_defined(final.transpose(2, 0, 1)), strict=True)))
+    rows = [read_json(run.folder.labels_file(row)) for row in range(len(run.results.rows))]
+    scores = resampled_accuracy(CropLabels(**read_json(run.folder.samples_file)), rows, len(classes), resamples)
+    return Resampled(summarise_stream(scores), dict(zip(classes, scores[:, -1].T, strict=True)))
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
-        self.results = folder.read_results()
-        self.is_detection = self.results['track'] == 'detection'
 
-    @cached_property
-    def conditions(self) -> dict[str, Any]:
-        """What two runs must share for their scores to compare."""
-        results = self.results
-        shared = {key: results.get(key) for key in ('track', 'split', 'metric', 'interpolation', 'classes')}
-        shared |= dict(limit=results['run']['limit'], columns=sorted(results['columns']))
-        return shared | dict(class_iou=results['class_iou'] if results['metric'] == 'challenge' else None)
-
-    @cached_property
-    def truth_digests(self) -> dict[str, str]:
-        """A hash of the labels that each domain was scored against."""
-        if not self.is_detection:
-            return {self.results['split']: sha256(self.folder.samples_file)}
-        return {name: truth_digest(self.folder, column) for column, name in enumerate(self.results['columns'])}
-
-    def resampled(self, resamples: int) -> Resampled:
-        """Score the stored predictions on the real images, and on so many bootstrap resamples of them."""
-        classes = self.results['classes']
-        if self.is_detection:
-            scores = self._precisions(resamples)
-            summary = summarise(mean_of_defined(scores), self.results['known'])
-            final = scores[:, -1]
-            return Resampled(summary, dict(zip(classes, mean_of_defined(final.transpose(2, 0, 1)), strict=True)))
-        rows = [read_json(self.folder.labels_file(row)) for row in range(len(self.results['rows']))]
-        scores = resampled_accuracy(CropLabels(**read_json(self.folder.samples_file)), rows, len(classes), resamples)
-        return Resampled(summarise_stream(scores), dict(zip(classes, scores[:, -1].T, strict=True)))
-
-    def _precisions(self, resamples: int) -> np.ndarray:
-        """The average precision by draw, row, column and class."""
-        results = self.results
-        spec = evaluation_spec(results)
-        thresholds = iou_thresholds(spec.metric, results['classes'], spec)
-        scores = np.empty((resamples + 1, len(results['rows']), len(results['columns']), len(results['classes'])))
-        for column, name in enumerate(results['columns']):
-            truth = read_truth(self.folder, column)
-            weights = draws(name, len(truth.frames), resamples)
-            for row in range(len(results['rows'])):
-                found = Detections.read(self.folder.predictions_file(row, column), truth)
-                matches = match(truth.frames, found, thresholds)
-                scores[:, row, column] = resampled_precision(matches, weights, spec.interpolation)
-        return scores
+def _precisions(run: FinishedRun, resamples: int) -> np.ndarray:
+    """The average precision by draw, row, column and class."""
+    results = run.results
+    spec = run.evaluation
+    thresholds = iou_thresholds(spec.metric, run.classes, spec)
+    scores = np.empty((resamples + 1, len(results.rows), len(results.columns), len(run.classes)))
+    for column, name in enumerate(results.columns):
+        truth = run.truth(column)
+        weights = draws(name, len(truth.frames), resamples)
+        for row in range(len(results.rows)):
+            matches = match(truth.frames, run.predicted(row, column, truth).found, thresholds)
+            scores[:, row, column] = resampled_precision(matches, weights, spec.interpolation)
+    return scores
 
 
 def check_comparable(first: FinishedRun, other: FinishedRun) -> None:
     """Refuse two runs that were not scored in the same way on the same labels."""
-    refusal = f'Cannot compare {first.folder.path} with {other.folder.path}'
-    for key, value in first.conditions.items():
-        if other.conditions[key] != value:
+    refusal = f'Cannot compare {first.path} with {other.path}'
+    theirs = _conditions(other)
+    for key, value in _conditions(first).items():
+        if theirs[key] != value:
             trial = ' A trial does not compare with a full run.' if key == 'limit' else ''
-            raise InputError(f'{refusal}: "{key}" is {value} in one and {other.conditions[key]} in the other.{trial}')
+            raise InputError(f'{refusal}: "{key}" is {value} in one and {theirs[key]} in the other.{trial}')
     for name, digest in first.truth_digests.items():
         if other.truth_digests[name] != digest:
             raise InputError(f'{refusal}: "{name}" was scored on other images or boxes.')
+
+
+def _conditions(run: FinishedRun) -> dict[str, Any]:
+    """What two runs must share for their scores to compare."""
+    results = run.results
+    shared = {key: results.get(key) for key in ('track', 'split', 'metric', 'interpolation', 'classes')}
+    shared |= dict(limit=results.run['limit'], columns=sorted(results.columns))
+    return shared | dict(class_iou=results['class_iou'] if results.metric == 'challenge' else None)
 
 
 @dataclass(frozen=True)
@@ -126,7 +109,7 @@ def group(runs: Sequence[FinishedRun]) -> list[Variant]:
         _, members = groups.setdefault(repr(sorted(keys.items())), (keys, []))
         for other in members:
             if other.results['run']['seed'] == run.results['run']['seed']:
-                raise InputError(f'{other.folder.path} and {run.folder.path} have one config and seed. Leave one out.')
+                raise InputError(f'{other.path} and {run.path} have one config and seed. Leave one out.')
         members.append(run)
     configs = [keys for keys, _ in groups.values()]
     differing = [key for key in {key: None for keys in configs for key in keys} if len(_values(configs, [key])) > 1]
@@ -142,7 +125,7 @@ def group(runs: Sequence[FinishedRun]) -> list[Variant]:
 
 
 def _keys(run: FinishedRun) -> dict[str, Any]:
-    experiment = run.folder.read_experiment(builds=False)
+    experiment = run.stored_experiment
     methods = ' + '.join(method.type for method in experiment.config.methods)
     keys = experiment.decisive_keys(_IGNORED)
     keys['methods'] = methods or ('joint training' if experiment.settings.joint else 'fine-tuning')

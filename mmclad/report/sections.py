@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from mmclad.config.schema import EvaluationSpec
-from mmclad.datasets.frames import lost_attributes
 from mmclad.datasets.pictures import COLOURS, thumbnail
 from mmclad.errors import InputError
 from mmclad.evaluation.error_kinds import ERROR_KINDS, lost_precision
@@ -19,12 +18,12 @@ from mmclad.evaluation.precision import class_precision, iou_thresholds
 from mmclad.evaluation.slices import SIZE, AttributeIndex, Slice, SliceMatcher
 from mmclad.evaluation.summary import first_rows, learned_at, mean_of_defined, run_steps, stability, to_json
 from mmclad.gate.verdict import Verdict, headline, read_verdict, verdict_notes
-from mmclad.report.runs import FinishedRun
-from mmclad.report.tables import RunKind, caption, rules_text
+from mmclad.report.tables import caption, entered_challenge, rules_text, shown_figures
 from mmclad.report.verdicts import verdict_tables
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import FrameStore, Record
-from mmclad.runs.results import evaluation_spec, read_gallery, read_points, read_predicted, read_truth
+from mmclad.runs.results import read_gallery, read_points
+from mmclad.runs.run import FinishedRun
 
 WIDTH = 520
 HEIGHT = 250
@@ -42,9 +41,6 @@ _MOST_CURVES = 8
 _RECALLS = np.linspace(0, 1, 51)
 _THUMBNAILS = 6
 _SIDE = 128
-
-
-# MERGED: Lays out the page's line charts and colours its heat maps. The templates draw them.
 
 
 @dataclass(frozen=True)
@@ -196,31 +192,30 @@ class _Look:
         return cls(slices, boxes, errors, list(map(_precision_by_recall, whole)), calibration)
 
 
-def domain_sections(folder: RunFolder, results: Mapping[str, Any]) -> list[dict[str, Any]]:
+def domain_sections(run: FinishedRun) -> list[dict[str, Any]]:
     """The values that the template ``domain.html`` shows, for each domain whose predictions the folder has."""
-    last = len(results['rows']) - 1
+    results = run.results
+    last = run.last_row
     sections = []
     for column, learned_in in enumerate(first_rows(len(results['columns']), results['known']).tolist()):
         # Before is when the domain was learned, or for the newest domain the row before that.
         rows = [min(learned_in, last - 1), last] if last else [last]
         is_labelled = results['matrix'][last][column] is not None
-        if is_labelled and all(folder.predictions_file(row, column).is_file() for row in rows):
-            sections.append(_section(folder, results, column, rows))
+        if is_labelled and all(run.folder.predictions_file(row, column).is_file() for row in rows):
+            sections.append(_section(run, column, rows))
     return sections
 
 
-def _section(folder: RunFolder, results: Mapping[str, Any], column: int, rows: Sequence[int]) -> dict[str, Any]:
-    classes = results['classes']
-    spec = evaluation_spec(results)
-    truth = read_truth(folder, column)
+def _section(run: FinishedRun, column: int, rows: Sequence[int]) -> dict[str, Any]:
+    results = run.results
+    classes = run.classes
+    spec = run.evaluation
+    truth = run.truth(column)
     index = AttributeIndex(truth.frames)
     thresholds = iou_thresholds(spec.metric, classes, spec)
     keys = [key for key in index.keys if 1 < len(index.values(key)) <= _MOST_VALUES][:_MOST_KEYS]
     parts = [Slice(), *(part for key in (SIZE, *keys) for part in index.slices([key]))]
-    looks = [
-        _Look.of(SliceMatcher(read_predicted(folder, row, column, truth), index, thresholds), parts, spec)
-        for row in rows
-    ]
+    looks = [_Look.of(SliceMatcher(run.predicted(row, column, truth), index, thresholds), parts, spec) for row in rows]
     before = looks[0] if len(looks) > 1 else None
     after = looks[-1]
     boxes = after.boxes[0][1:]
@@ -241,7 +236,6 @@ def _section(folder: RunFolder, results: Mapping[str, Any], column: int, rows: S
         after=results['rows'][rows[-1]],
         classes=[classes[label] for label in labels],
         slices=[(*(part.conditions or [('', 'all')])[0], slice_row(at)) for at, part in enumerate(parts)],
-        lost_attributes=lost_attributes(truth.frames),
         errors={kind: Change.of([look.errors[kind] for look in looks]) for kind in ERROR_KINDS},
         curves=percent_chart(curves),
         calibration=percent_chart({'all classes': (reliability[0] if before else [], reliability[-1])}),
@@ -279,25 +273,25 @@ def sections(run: FinishedRun, has_domains: bool) -> dict[str, Any]:
     """The values that the template ``run.html`` shows, with or without a close look at each domain."""
     results = run.results
     folder = run.folder
-    kind = RunKind.of(run.results)
     rows = results['rows']
     columns = results['columns']
     matrix = results['matrix']
     starts = first_rows(len(columns), results.get('known', len(columns))).tolist()
-    store = FrameStore(folder.memory, results['classes'])
+    store = run.memory
     shown = dict(
         results=results,
         caption=caption(results),
-        rules=rules_text(results) if kind.has_rules else None,
+        summary=shown_figures(results, results.summary),
+        rules=rules_text(results) if entered_challenge(results) else None,
         matrix=Grid('after', rows, columns, matrix),
         extra=Grid('', list(extra), columns, list(extra.values())) if (extra := results.get('extra_rows')) else None,
         starts=starts,
         curves=line_chart(dict(zip(columns, zip(*matrix, strict=True), strict=True)), rows, starts),
         continuous=continuous_section(folder, results),
         memory=[_remembered(store, *task) for task in store.tasks().items()],
-        domains=domain_sections(folder, results) if has_domains and run.is_detection else [],
+        domains=domain_sections(run) if has_domains and run.is_detection else [],
         gallery=read_gallery(folder),
-        gate=_gate(read_verdict(folder), rows[-1]) if kind.has_gate else None,
+        gate=_gate(read_verdict(run), rows[-1]) if run.is_update else None,
     )
     return shown | (dict(forgetting=_forgetting(results, starts)) if run.is_detection else _stream_sections(results))
 

@@ -1,39 +1,35 @@
 """Plain-text tables for the terminal."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from rich.cells import cell_len
 
-from mmclad.config.names import METRIC_NAMES
+from mmclad.config.names import METRIC_NAMES, normalize_name
 from mmclad.datasets.holdout import ENOUGH
 from mmclad.errors import printable
 from mmclad.evaluation.bootstrap import Difference
 from mmclad.evaluation.summary import FIGURES, STABILITY_FIGURES
+from mmclad.results import Cell, Differences
 
-Cell = str | int | float | None
+# Figures of the benchmark and its papers, which would only puzzle someone who brings their own data.
+_CHALLENGE_FIGURES = ('challenge', 'anytime', 'bwt', 'fwt')
+_SODA10M_CLASSES = {'pedestrian', 'cyclist', 'car', 'truck', 'tram', 'tricycle'}
 
 
-# MERGED: How each kind of run is shown. Nothing else in this package asks which kind a run is.
+def entered_challenge(results: Mapping[str, Any]) -> bool:
+    """Whether these are the results of a config's run on SODA10M's classes, or by the challenge's metric."""
+    run = results['run']
+    if 'data' in results or run['parent'] or run['imported'] or run['public_model']:
+        return False
+    has_its_classes = set(map(normalize_name, results['classes'])) == _SODA10M_CLASSES
+    return results['track'] == 'classification' or has_its_classes or results['metric'] == 'challenge'
 
 
-@dataclass(frozen=True)
-class RunKind:
-    """What differs between the reports of a training run, an import and an update."""
-
-    scored_on: str
-    has_rules: bool = False  # whether the challenge's rules apply to it
-    has_gate: bool = False
-
-    @classmethod
-    def of(cls, results: Mapping[str, Any]) -> 'RunKind':
-        """The kind of the run that has these results."""
-        if 'data' in results:  # from `mmclad test --data`
-            return cls(results['data'])
-        if results['run']['parent']:
-            return cls('the check sets', has_gate=True)
-        return cls(results['split'], has_rules=not results['run']['imported'])
+def shown_figures(results: Mapping[str, Any], figures: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of some figures that mean something for the run with these results."""
+    hidden = () if entered_challenge(results) else _CHALLENGE_FIGURES
+    return {name: value for name, value in figures.items() if name not in hidden or name == results['metric']}
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Cell]], text_columns: int = 1) -> str:
@@ -62,14 +58,16 @@ def interval_text(gap: Difference) -> str:
 def caption(results: Mapping[str, Any]) -> str:
     """What the scores are, and on what."""
     unit = 'images' if results['track'] == 'detection' else 'samples'
+    run = results['run'] or {}
     notes = [
         results['origin'],
         results.get('trained_on') and 'images that it trained on',
         results.get('interpolation') == 'voc' and 'all-point AP',
-        results['run']['limit'] and f'a trial on {results["run"]["limit"]} {unit} a split',
+        run.get('limit') and f'a trial on {run["limit"]} {unit} a split',
     ]
     remarks = '; '.join(note for note in notes if note)
-    return f'{results["metric"]} on {RunKind.of(results).scored_on}' + (f' ({remarks})' if remarks else '')
+    scored_on = results.get('data') or ('the check sets' if run['parent'] else results['split'])
+    return f'{results["metric"]} on {scored_on}' + (f' ({remarks})' if remarks else '')
 
 
 def results_text(results: Mapping[str, Any]) -> str:
@@ -81,15 +79,17 @@ def results_text(results: Mapping[str, Any]) -> str:
     if results['track'] == 'detection':
         figures = (*FIGURES, *STABILITY_FIGURES)
         title = 'final average by each metric'
-        others: dict[str, float | None] = {
-            metric: _mean([cell and cell[metric] for cell in final]) for metric in METRIC_NAMES
-        }
+        means: dict[str, Any] = {metric: _mean([cell and cell[metric] for cell in final]) for metric in METRIC_NAMES}
+        others = shown_figures(results, means)
     else:
         figures = ('amca', 'average', 'worst_drop')
         title = 'final mean class accuracy by domain'
         others = {name: scores['mean_class_accuracy'] for name, scores in final['per_domain'].items()}
-    ending = [_named({name: summary.get(name) for name in figures}), f'{title}: {_named(others)}']
-    ending += [rules_text(results)] if RunKind.of(results).has_rules else []
+    ending = [
+        _named(shown_figures(results, {name: summary.get(name) for name in figures})),
+        f'{title}: {_named(others)}',
+    ]
+    ending += [rules_text(results)] if entered_challenge(results) else []
     matrix = table(['after', *results['columns']], rows)
     return '\n'.join([printable(caption(results)), matrix, '', *map(printable, ending)])
 
@@ -140,7 +140,20 @@ def slices_text(results: Mapping[str, Any]) -> str:
     return '\n\n'.join([*tables, f'A score with ? rests on under {ENOUGH} boxes.'])
 
 
-def scores_text(scores: Mapping[str, Any]) -> str:
-    """A table of every metric for each class."""
+def scores_text(scores: Mapping[str, Any], metrics: Sequence[str] = METRIC_NAMES) -> str:
+    """A table of the metrics for each class."""
     named = [*scores['per_class'].items(), ('mean', scores)]
-    return table(['class', *METRIC_NAMES], [[name, *(row[metric] for metric in METRIC_NAMES)] for name, row in named])
+    return table(['class', *metrics], [[name, *(row[metric] for metric in metrics)] for name, row in named])
+
+
+def differences_text(differences: Differences) -> str:
+    """A table of each figure in a baseline and in another run."""
+    final = [*differences.get('per_domain', {}).items(), *differences['per_class'].items()]
+    summary = shown_figures(differences.scored, differences['summary'])
+    rows: list[list[Cell]] = []
+    for name, stored in (*summary.items(), *((f'{name} (final)', gap) for name, gap in final)):
+        gap = Difference(**stored)
+        change = None if gap.difference is None else f'{gap.difference:+.1f}'
+        rows.append([name, gap.baseline, gap.other, change, interval_text(gap)])
+    header = ['', 'baseline', 'run', 'difference', '95% interval']
+    return f'{printable(caption(differences.scored))}\n{table(header, rows)}'

@@ -1,33 +1,28 @@
-"""Each domain's held-out images, which a run keeps so that a later update can tell what it lost."""
+"""What a run keeps so that a later update can tell what it lost: each domain's held-out images, and a fingerprint of
+every image that it or an ancestor trained on, which keeps those out of later check sets.
+"""
 
-import logging
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+import zipfile
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmclad.boxes import Boxes
-from mmclad.config.schema import ScenarioSpec, Settings, SplitSpec, TaskSpec, normalize_name
-from mmclad.datasets.checks import check_empty_frames, check_images
-from mmclad.datasets.footage import Footage
+from mmclad.config.schema import ScenarioSpec, Settings
 from mmclad.datasets.frames import Frame
-from mmclad.datasets.holdout import cover, covering_sample, hold_out, hold_out_each_class
-from mmclad.datasets.near_duplicates import unseen_frames
-from mmclad.datasets.scenario import Scenario, Split
-from mmclad.errors import InputError, suggestion
-from mmclad.files import atomic_writer, check_format, portable_path, read_json, write_json
-from mmclad.files.scratch import command_folder
+from mmclad.datasets.holdout import cover
+from mmclad.datasets.near_duplicates import Fingerprints
+from mmclad.datasets.scenario import Split
+from mmclad.errors import InputError
+from mmclad.files import atomic_writer, check_format, read_json, write_json
+from mmclad.runs import migrate
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.frame_store import FrameStore, check_stored_images, name_of_content, stored_name
-from mmclad.runs.trained import Trained, read_trained
+from mmclad.runs.frame_store import FrameStore
 
-logger = logging.getLogger(__name__)
-
-# In format 2 every domain had labels. Format 1 had no provenance, and its images had no attributes or areas.
 CHECK_FORMAT = 3
+TRAINED_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -52,14 +47,6 @@ class Provenance:
         return [label for label, name in enumerate(classes) if name in self.classes]
 
 
-def read_provenance(folder: RunFolder, column: int) -> Provenance:
-    """That of one of a run's domains. A check set of format 1 does not state it, so it is read from the config."""
-    content = read_json(folder.check_file(column))
-    if 'provenance' in content:
-        return Provenance(**content['provenance'])
-    return Provenance.of_task(folder.read_experiment(builds=False).settings.scenario, content['name'])
-
-
 @dataclass(frozen=True)
 class CheckImage:
     """A held-out image with its labels."""
@@ -76,6 +63,7 @@ class CheckSet:
     images: Sequence[CheckImage]
     provenance: Provenance
     rounds: int = 1  # how often the domain has been taught
+    has_images: bool = True  # and otherwise the run was to store none
 
     @property
     def is_labelled(self) -> bool:
@@ -86,6 +74,16 @@ class CheckSet:
     def frames(self) -> list[Frame]:
         """The frame of each image."""
         return [image.frame for image in self.images]
+
+    @property
+    def learned(self) -> list[Boxes]:
+        """What was found on each image when its footage had just been learned. Supplied images have none yet."""
+        return [image.learned for image in self.images if image.learned is not None]
+
+    @property
+    def supplied(self) -> list[Frame]:
+        """The frames that a user has just supplied."""
+        return [image.frame for image in self.images if image.learned is None]
 
     def as_split(self, folder: RunFolder, classes: int) -> Split:
         """The images as a split to score on, numbered from 1."""
@@ -129,151 +127,54 @@ def write_check_set(folder: RunFolder, column: int, check: CheckSet, settings: S
     write_json(folder.check_file(column), dict(format=CHECK_FORMAT, **content, images=records))
 
 
-def stored_check_set(folder: RunFolder, column: int, classes: Sequence[str]) -> CheckSet:
+def read_check_set(
+    folder: RunFolder, column: int, classes: Sequence[str], provenance_of: Callable[[str], dict[str, Any]]
+) -> CheckSet:
     """One check set as it is stored. Its images need not be there."""
     content = read_json(folder.check_file(column))
-    store = FrameStore(folder.check, classes)
     check_format(content, CHECK_FORMAT, folder.check_file(column))
-    images = [CheckImage(store.frame(record), _detections(record['learned'], classes)) for record in content['images']]
-    return CheckSet(content['name'], images, read_provenance(folder, column), content['rounds'])
+    content = migrate.check_set(content, provenance_of)
+    store = FrameStore(folder.check, classes)
+    images = [CheckImage(store.frame(record), _boxes(record['learned'], classes)) for record in content['images']]
+    provenance = Provenance(**content['provenance'])
+    return CheckSet(content['name'], images, provenance, content['rounds'], content['has_images'])
 
 
-def domains_of(folder: RunFolder) -> list[str]:
-    """The domains that a run has check sets of. Late labels can give a run before format 3 one more than it scored."""
-    names = list(folder.read_results()['columns'])
-    late = folder.check_file(len(names))
-    return [*names, read_json(late)['name']] if late.is_file() else names
-
-
-def read_check_sets(
-    folder: RunFolder,
-    settings: Settings,
-    adds_images: bool = False,
-    is_quiet: bool = False,
-    only: Collection[str] | None = None,
-    trained: Trained | None = None,
-) -> list[CheckSet]:
-    """A run's check sets, or those of the normalized names in ``only``. ``check.data`` supplies images that it lacks.
-
-    With ``adds_images``, supplied images join them, unless the run has trained on those, or they are among ``trained``.
-    """
-    names = domains_of(folder)
-    supplied = {normalize_name(name): path for name, path in settings.check.data.items()}
-    for name in supplied.keys() - set(map(normalize_name, names)):
-        raise InputError(f'There is check data for "{name}", which {folder.path} lacks. {suggestion(name, names)}')
-    reader = _Reader(folder, settings, folder.read_results()['classes'], adds_images, is_quiet, trained)
-    return [
-        reader.read(column, supplied.get(normalize_name(name)))
-        for column, name in enumerate(names)
-        if only is None or normalize_name(name) in only
-    ]
-
-
-def supplied_frames(settings: Settings, task: TaskSpec, is_quiet: bool = False) -> list[Frame]:
-    """The frames of a task's val split, read as a run's own labels are. Its parent's own predictions are left out."""
-    scenario = Scenario(settings.scenario.model_copy(update=dict(tasks=[task], order=None, val=None)))
-    (split,) = scenario.splits('val')
-    check_images([split])
-    check_empty_frames(scenario, [split])
-    if not is_quiet:
-        scenario.note_unused_files()
-        scenario.warn_of_findings()
-    return labelled_by_a_person(split.frames, settings)
-
-
-def labelled_by_a_person(frames: Sequence[Frame], settings: Settings) -> list[Frame]:
-    """The frames but those whose labels an update has found to be its parent's own predictions."""
-    predicted = set(settings.gate.model_labelled if settings.gate else ())
-    return [frame for frame in frames if not predicted or stored_name(frame.path) not in predicted]
+def _boxes(found: dict[str, Any], classes: Sequence[str]) -> Boxes:
+    return Boxes.from_xywh(found['boxes'], found['scores'], list(map(classes.index, found['classes'])))
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """Puts a check set together from a run's folder and from supplied footage."""
+class Trained:
+    """The images that a model is known to have been trained on."""
 
-    folder: RunFolder
-    settings: Settings
-    known_classes: list[str]
-    adds_images: bool
-    is_quiet: bool
-    trained: Trained | None
-
-    def read(self, column: int, supplied: str | None) -> CheckSet:
-        """The check set of one of the run's domains."""
-        stored = stored_check_set(self.folder, column, self.settings.scenario.classes)
-        name = stored.name
-        if supplied is None:
-            if not read_json(self.folder.check_file(column))['has_images']:
-                raise InputError(
-                    f'{self.folder.path} keeps no images of "{name}". Supply them with --check-data {name}=PATH.'
-                )
-            check_stored_images(stored.frames)
-            return stored
-        task = TaskSpec(name=name, val=SplitSpec(ann_file=supplied), classes=self.known_classes)
-        try:
-            frames = supplied_frames(self.settings, task, self.is_quiet)
-        except InputError:
-            if stored.is_labelled or not (found := self._found_in_footage(stored, supplied)).images:
-                raise
-            return found
-        if not stored.is_labelled:  # labels judge better than what an earlier model found
-            stored = CheckSet(name, [], Provenance(self.known_classes))
-        offered = {stored_name(frame.path): frame for frame in frames}
-        images = []
-        for image in stored.images:
-            if frame := offered.get(image.frame.path.name):
-                images.append(replace(image, frame=frame))
-            elif image.frame.path.is_file():
-                check_stored_images([image.frame])
-                images.append(image)
-        return self._completed(replace(stored, images=images), supplied, list(offered.values()), len(stored.images))
-
-    def _found_in_footage(self, stored: CheckSet, supplied: str) -> CheckSet:
-        """The unlabelled check images that are among some footage."""
-        path = portable_path(self.settings.scenario.data_root) / portable_path(supplied)
-        wanted = {image.frame.path.name: image for image in stored.images}
-        folder = command_folder('check images')
-        found = {}
-        with suppress(InputError):  # then it is no footage, and the fault in its labels is the better message
-            for still in Footage([path]):
-                content = still.content()
-                if (name := name_of_content(content, Path(still.name).suffix)) in wanted:
-                    with atomic_writer(folder / name) as file:
-                        file.write(content)
-                    found[name] = replace(wanted[name], frame=replace(wanted[name].frame, path=folder / name))
-        return replace(stored, images=[found[name] for name in wanted if name in found])
-
-    def _completed(self, check: CheckSet, path: str, offered: list[Frame], earlier: int) -> CheckSet:
-        name = check.name
-        found = len(check.images)
-        added = self._further_frames(check.frames, offered) if self.adds_images or not found else []
-        if not found and not added:
-            raise InputError(f'The model was trained on all images in {path}. Supply other footage of "{name}".')
-        if earlier and not found:
-            self._say(f'{path} has none of the earlier check images of "{name}", so losses are counted from now on.')
-        elif found < earlier:
-            self._say(f'{path} has only {found} of the {earlier} check images of "{name}".')
-        if found and added:
-            self._say(f'{len(added)} images of {path} join the check set of "{name}".')
-        return replace(check, images=[*check.images, *map(CheckImage, added)])
-
-    def _further_frames(self, present: list[Frame], offered: list[Frame]) -> list[Frame]:
-        """Supplied frames that give the classes what they lack, and then fill the set. None was trained on."""
-        classes = len(self.known_classes)
-        trained = self.trained or read_trained(self.folder, self.known_classes)
-        earlier = set(present).intersection(offered)
-        if earlier and not trained.is_whole:
-            fraction = self.settings.scenario.hold_out or 1
-            _, held = hold_out_each_class(*hold_out(offered, fraction), fraction, classes)
-            if earlier <= set(held):  # the check set was split off this footage, so the rest of it was trained on
-                offered = held
-        others = unseen_frames([frame for frame in offered if frame not in earlier], trained.prints)
-        return covering_sample(others, self.settings.check.size, classes, beside=present)
-
-    def _say(self, message: str) -> None:
-        if not self.is_quiet:
-            logger.info('%s', message)
+    prints: Fingerprints
+    is_whole: bool = True  # and otherwise they are a sample, as of an imported model
 
 
-def _detections(found: dict[str, Any], classes: Sequence[str]) -> Boxes:
-    return Boxes.from_xywh(found['boxes'], found['scores'], list(map(classes.index, found['classes'])))
+def write_trained(folder: RunFolder, row: int, trained: Trained) -> None:
+    """Store what a row trained on. That of an update's first row is all that its parent did."""
+    _, firsts = np.unique(trained.prints.digests, return_index=True)
+    arrays: dict[str, Any] = trained.prints[np.sort(firsts)].arrays
+    with atomic_writer(folder.trained_file(row)) as file:
+        np.savez(file, format=TRAINED_FORMAT, is_whole=trained.is_whole, **arrays)
+
+
+def read_trained(folder: RunFolder, classes: list[str], rows: int) -> Trained:
+    """What a run's first rows trained on."""
+    if (sample := migrate.remembered_training(folder, classes)) is not None:
+        return Trained(sample, is_whole=False)
+    parts = [_read_row(folder, row) for row in range(rows)]
+    return Trained(Fingerprints.join([part.prints for part in parts]), all(part.is_whole for part in parts))
+
+
+def _read_row(folder: RunFolder, row: int) -> Trained:
+    path = folder.trained_file(row)
+    try:
+        with np.load(path, allow_pickle=False) as stored:
+            arrays = dict(stored)
+        check_format(dict(format=int(arrays.pop('format'))), TRAINED_FORMAT, path)
+        is_whole = bool(arrays.pop('is_whole'))
+        return Trained(Fingerprints(**arrays), is_whole)
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f'{path} is missing or damaged ({error}). Restore it.') from error

@@ -1,12 +1,15 @@
 """A run's tensor files: its checkpoints, ``model.pth``, and the methods' state."""
 
+import copy
 import hashlib
 import io
 import logging
 import pickle
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +19,18 @@ from torch import Tensor, nn
 from mmclad import __version__
 from mmclad.errors import InputError, MmcladError, as_input_error, listing
 from mmclad.files import atomic_writer, check_format, sha256
-from mmclad.models.weights import MODEL_FORMAT, cpu_state
+from mmclad.models.weights import MODEL_FORMAT, cpu_state, read_weights
+from mmclad.runs import migrate
 
 logger = logging.getLogger(__name__)
 CHECKPOINT_FORMAT = 1
 _DIGITS = 16
 _NAME = re.compile(rf'task(\d+)-step(\d+)-([0-9a-f]{{{_DIGITS}}})\.pth')
-METHODS_FORMAT = 1
+METHODS_FORMAT = 2
+_SAME_AS_MODEL = 'mmclad: as in model.pth'
 
 # A method's class name, and its state.
 NamedState = tuple[str, dict[str, Any]]
-
-
-# MERGED: A run's checkpoints. Each is one file, whose name holds its place in the run and its checksum.
 
 
 @dataclass
@@ -46,7 +48,7 @@ class Checkpoint:
 
 
 class CheckpointStore:
-    """The folder of checkpoints, of which the newest ``keep`` stay."""
+    """The folder of checkpoints, of which the newest ``keep`` stay. A name holds a place in the run and a checksum."""
 
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder = folder
@@ -78,6 +80,13 @@ class CheckpointStore:
             path.rename(path.with_suffix('.damaged'))
         return whole
 
+    def clear(self) -> None:
+        """Delete the checkpoints, which a finished run does without."""
+        for path in self._places():
+            path.unlink()
+        with suppress(OSError):  # the user may keep other files there
+            self.folder.rmdir()
+
     def oldest_task(self) -> int:
         """The index of the task that the oldest kept checkpoint is in."""
         return min(task for task, _ in self._places().values())
@@ -103,7 +112,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         ) from error
     check_format(content, CHECKPOINT_FORMAT, path)
     del content['format']
-    return Checkpoint(**content)
+    return Checkpoint(**migrate.checkpoint(content))
 
 
 def write_model(path: Path, model: nn.Module, classes: Sequence[str], tasks: Sequence[str]) -> None:
@@ -113,15 +122,35 @@ def write_model(path: Path, model: nn.Module, classes: Sequence[str], tasks: Seq
         torch.save(dict(state_dict=cpu_state(model), meta=meta), file)
 
 
-def write_method_states(path: Path, states: Sequence[NamedState]) -> None:
-    """Write what an update of the run will start from."""
+def write_method_states(path: Path, states: Sequence[NamedState], weights: Mapping[str, Tensor]) -> None:
+    """Write what an update of the run will start from. A copy of one of the final ``weights`` is not stored again."""
+
+    def without_copy(key: Any, value: Any) -> Any:
+        if not isinstance(value, Tensor) or key not in weights or value.dtype != weights[key].dtype:
+            return value
+        return _SAME_AS_MODEL if torch.equal(value.cpu(), weights[key]) else value
+
+    methods = [dict(type=name, state=_mapped(state, without_copy)) for name, state in states]
     with atomic_writer(path) as file:
-        torch.save(dict(format=METHODS_FORMAT, methods=[dict(type=name, state=state) for name, state in states]), file)
+        torch.save(dict(format=METHODS_FORMAT, methods=methods), file)
 
 
-def read_method_states(path: Path) -> list[NamedState]:
-    """Read what ``write_method_states`` wrote."""
+def read_method_states(path: Path, model_file: Path) -> list[NamedState]:
+    """Read what ``write_method_states`` wrote beside a ``model.pth``."""
     with as_input_error(f'Cannot read {path}'):
         content = torch.load(path, map_location='cpu', weights_only=True)
     check_format(content, METHODS_FORMAT, path)
-    return [(method['type'], method['state']) for method in content['methods']]
+    weights = cache(lambda: read_weights(model_file).tensors)
+
+    def with_copy(key: Any, value: Any) -> Any:
+        return weights()[key].clone() if isinstance(value, str) and value == _SAME_AS_MODEL else value
+
+    return [(method['type'], _mapped(method['state'], with_copy)) for method in content['methods']]
+
+
+def _mapped(state: dict[Any, Any], change: Callable[[Any, Any], Any]) -> dict[Any, Any]:
+    """A state with each value in its nested dictionaries changed."""
+    changed = copy.copy(state)
+    for key, value in state.items():
+        changed[key] = _mapped(value, change) if isinstance(value, dict) else change(key, value)
+    return changed

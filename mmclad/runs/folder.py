@@ -10,7 +10,7 @@ import shutil
 import socket
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,12 @@ from mmclad.config.experiment import Experiment, experiment_of
 from mmclad.config.schema import Settings
 from mmclad.errors import InputError, as_input_error, listing
 from mmclad.files import PARTIAL_SUFFIX, check_format, portable_path, read_json, write_json, write_text, writing_to
-from mmclad.runs.stored_config import check_imports, read_config, read_literal_config, write_config
+from mmclad.runs import migrate
+from mmclad.runs.stored_config import check_imports, read_config, write_config
 
 logger = logging.getLogger(__name__)
 
-RUN_FORMAT = 3  # format 1 had no config.json, and format 2 held out images whose near-duplicates it trained on
+RUN_FORMAT = 3
 RESULTS_FORMAT = 1
 
 _PARTIAL = re.compile(rf'\..+\.\d+{re.escape(PARTIAL_SUFFIX)}')
@@ -54,10 +55,10 @@ class RunRecord:
 class RunFolder:
     """Knows where each file of a run is. docs/runs.md describes them."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = portable_path(str(path))
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = portable_path(os.fspath(path))
         self.config = self.path / 'config.py'  # for MMDetection's tools
-        self._stored_config = self.path / 'config.json'
+        self.stored_config = self.path / 'config.json'
         self.results = self.path / 'results.json'
         self.model = self.path / 'model.pth'
         self.checkpoints = self.path / 'checkpoints'
@@ -147,7 +148,7 @@ class RunFolder:
             lock.flush()
             if self.has_progress and not resume:
                 raise InputError(f'{self.path} already holds a run. Go on with --resume, or choose another --work-dir.')
-            if self._has_record:
+            if self.has_record:
                 self._remove_leftovers()
             try:
                 yield
@@ -158,7 +159,7 @@ class RunFolder:
 
     def check_is_ours(self) -> None:
         """Refuse a folder that is no run, and has a file of the user's where a run would write."""
-        if self._has_record:
+        if self.has_record:
             return
         shared = (self.path, self.logs, self.code, self.samples_file, self._lock)
         ours = [*(path for path in vars(self).values() if path not in shared), self.task_model(0).parent]
@@ -172,7 +173,7 @@ class RunFolder:
             raise InputError(f'{self.path} is no mmclad run, but has {names}. Choose another --work-dir.')
 
     @property
-    def _has_record(self) -> bool:
+    def has_record(self) -> bool:
         """Whether mmclad wrote the folder's ``run.json``. Other tools use that name too."""
         try:
             content = read_json(self._record)
@@ -193,7 +194,7 @@ class RunFolder:
         """Store the record and the config, before the first step."""
         self.write_record(record)
         config = experiment.as_config()
-        write_config(self._stored_config, config)
+        write_config(self.stored_config, config)
         if self._is_config_edited():
             logger.info('%s was edited, and is left as it is. The run goes by config.json.', self.config)
         else:
@@ -218,9 +219,7 @@ class RunFolder:
 
         If the caller ``builds`` parts from it, or an option looks one up, it must need no import without consent.
         """
-        is_data = self._stored_config.is_file()
-        path = self._stored_config if is_data else self.config
-        config = read_config(path) if is_data else read_literal_config(path)
+        config, path = migrate.config(self) or (read_config(self.stored_config), self.stored_config)
         if builds or any(key.partition('.')[0] not in Settings.model_fields for key in options or ()):
             with as_input_error(str(path)):
                 check_imports(config, self.path)
@@ -234,6 +233,13 @@ class RunFolder:
                 f'Cannot resume {self.path}, since the config changed. Undo this, or choose another --work-dir:{lines}'
             )
 
+    def share_final_model(self, row: int) -> None:
+        """Make the last row's weights a second name of ``model.pth``, where the file system can."""
+        link = self.task_model(row).with_name(f'.link.{os.getpid()}{PARTIAL_SUFFIX}')
+        with suppress(OSError):
+            link.hardlink_to(self.model)
+            link.replace(self.task_model(row))
+
     def write_results(self, results: dict[str, Any]) -> None:
         """Write the results, which marks the run as finished."""
         write_json(self.results, results, indent=1)
@@ -241,11 +247,11 @@ class RunFolder:
     def read_results(self) -> dict[str, Any]:
         """The results of a finished run."""
         if not self.is_finished:
-            advice = 'Finish it with --resume.' if self._has_record else 'Give the --work-dir of a run.'
+            advice = 'Finish it with --resume.' if self.has_record else 'Give the --work-dir of a run.'
             raise InputError(f'{self.path} is not a finished run: it has no {self.results.name}. {advice}')
         results = read_json(self.results)
         check_format(results, RESULTS_FORMAT, self.results)
-        return results
+        return migrate.results(results, self)
 
 
 def _starts_as(path: Path, start: re.Pattern[bytes]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mmclad.datasets.frames import NOT_STORED, STORED_FROM, Frame, scene_attributes
+from mmclad.datasets.frames import STORED_FROM, Frame, scene_attributes
 from mmclad.errors import InputError, listing
 from mmclad.files import atomic_writer, check_format, read_json, sha256, write_json
 
@@ -99,13 +99,17 @@ class FrameStore:
         check_format(content, MEMORY_FORMAT, self._index)
         return content['tasks']
 
+    def frames(self) -> list[Frame]:
+        """The frames of all that the index lists."""
+        return [self.frame(record) for records in self.tasks().values() for record in records]
+
     def frame(self, record: Record) -> Frame:
         """The frame of a record, with its image in this store."""
         return Frame(
             id=record['file'],
             path=self._path(record),
             size=(record['size'][0], record['size'][1]) if record['size'] else None,
-            attributes={**record.get('attributes', {NOT_STORED: True}), STORED_FROM: record['source']},
+            attributes={**record.get('attributes', {}), STORED_FROM: record['source']},
             boxes=np.array(record['boxes'], np.float64).reshape(-1, 4),
             labels=np.array([self._classes.index(name) for name in record['classes']], np.int64),
             crowd=np.array(record['crowd'], bool),

@@ -1,31 +1,28 @@
 """What a run stores of its scores: the matrix, the predictions behind it, and the objects that it lost."""
 
-import hashlib
-import json
 import platform
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib import import_module
 from itertools import chain, islice, zip_longest
 from typing import Any
 
 from mmclad.config.schema import EvaluationSpec, ScenarioSpec, normalize_name
 from mmclad.datasets.formats.coco import coco_table, to_coco
-from mmclad.datasets.frames import NOT_STORED, FrameTable
+from mmclad.datasets.frames import FrameTable
 from mmclad.datasets.pictures import close_up
 from mmclad.datasets.scenario import Split
 from mmclad.errors import InputError
-from mmclad.evaluation.detections import Detections, Predicted
+from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.error_kinds import lost_objects
-from mmclad.evaluation.summary import Point, first_rows
+from mmclad.evaluation.summary import Point, first_rows, summary_of
 from mmclad.files import check_format, portable_path, read_json, without_collection, write_json
+from mmclad.runs import migrate
 from mmclad.runs.folder import RESULTS_FORMAT, RunFolder
 
 _PACKAGES = ('mmclad', 'torch', 'torchvision', 'mmengine', 'mmcv', 'mmdet', 'numpy')
 CONTINUOUS_FORMAT = 1
-
-# Files of format 1 have no number. Their images have no attributes, and each area is that of the box.
 TRUTH_FORMAT = 2
 GALLERY_FORMAT = 1
 _SHOWN = 24
@@ -36,6 +33,20 @@ def matrix_results(track: str, scenario: ScenarioSpec, rows: Sequence[str], **fi
     """The head of the results, then a track's matrix and how it was scored."""
     head = dict(format=RESULTS_FORMAT, track=track, origin=scenario.origin, classes=scenario.classes, rows=list(rows))
     return head | figures
+
+
+def detection_results(
+    scenario: ScenarioSpec,
+    spec: EvaluationSpec,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    known: int,
+    scores: Sequence[Sequence[dict[str, Any]]],
+) -> dict[str, Any]:
+    """The matrix of a detector's scores. The first row has learned ``known`` of the columns."""
+    matrix = [[cell[spec.metric] for cell in row] for row in scores]
+    figures = dict(columns=list(columns), known=known, matrix=matrix, summary=summary_of(matrix, known), scores=scores)
+    return matrix_results('detection', scenario, rows, **spec.model_dump(), **figures)
 
 
 def rules_verdict(broken: Sequence[str], pretraining: str | None, allowed: Collection[str]) -> dict[str, Any]:
@@ -85,11 +96,6 @@ def read_stored_scores(source: str, spec: EvaluationSpec, prefix: str) -> dict[s
     return {key.removeprefix(start).removesuffix(end): content[key] for key in keys}
 
 
-def evaluation_spec(results: Mapping[str, Any]) -> EvaluationSpec:
-    """How the scores in a run's results were made."""
-    return EvaluationSpec.model_validate({key: results[key] for key in EvaluationSpec.model_fields})
-
-
 def write_truth(folder: RunFolder, column: int, truth: FrameTable) -> None:
     """Store the labels of a domain's scored images, as a COCO file."""
     content = to_coco(truth.frames, truth.classes, truth.category_ids)
@@ -100,35 +106,16 @@ def write_truth(folder: RunFolder, column: int, truth: FrameTable) -> None:
 def read_truth(folder: RunFolder, column: int) -> FrameTable:
     """The labels that a domain was scored against."""
     path = folder.truth_file(column)
-    content = read_json(path)
-    truth = coco_table(content, path, lambda names: list(map(portable_path, names)))
-    if 'format' not in content:
-        return replace(truth, frames=[replace(frame, attributes={NOT_STORED: True}) for frame in truth.frames])
+    content = migrate.truth(read_json(path))
     check_format(content, TRUTH_FORMAT, path)
-    return truth
-
-
-def truth_digest(folder: RunFolder, column: int) -> str:
-    """A hash of the images and boxes that a domain was scored on, which is the same in every format."""
-    truth = read_truth(folder, column)
-    digest = hashlib.sha256(json.dumps([truth.classes, list(truth.category_ids)]).encode())
-    for frame in truth.frames:
-        digest.update(json.dumps([frame.id, frame.path.name, frame.size, len(frame.boxes)]).encode())
-        digest.update(frame.boxes.tobytes() + frame.labels.tobytes() + frame.crowd.tobytes())
-    return digest.hexdigest()
-
-
-def read_predicted(folder: RunFolder, row: int, column: int, truth: FrameTable | None = None) -> Predicted:
-    """The frames and the detections behind a cell of the matrix. Give the ``truth`` if it is read already."""
-    truth = truth or read_truth(folder, column)
-    return Predicted(truth.frames, Detections.read(folder.predictions_file(row, column), truth))
-
-
-# MERGED: Objects that the model once found and now misses. Their pictures are cut while the run still has its images.
+    return coco_table(content, path, lambda names: list(map(portable_path, names)))
 
 
 def write_gallery(folder: RunFolder, splits: Sequence[Split], results: Mapping[str, Any]) -> None:
-    """Store close-ups of the objects that fell furthest, taking from each domain in turn."""
+    """Store close-ups of the objects that fell furthest, taking from each domain in turn.
+
+    They are cut now, since the run may not have its images when a report is made.
+    """
     rows = results['rows']
     classes = results['classes']
     by_domain = []

@@ -35,12 +35,11 @@ _TUPLE = '__tuple__'
 _PAIRS = '__pairs__'
 
 
-# MERGED: Keeps a run's config from importing or calling code that the user has not asked for.
-# MERGED: MMEngine imports whatever a ``type`` names and calls it, and MMCV passes the ``type`` of an NMS to ``eval``.
-
-
 def check_imports(config: Mapping[str, Any], run: Path) -> None:
-    """Refuse a config that needs a module which is not imported yet, or that would run anything but a part."""
+    """Refuse a config that needs a module which is not imported yet, or that would run anything but a part.
+
+    MMEngine imports whatever a ``type`` names and calls it, and MMCV passes the ``type`` of an NMS to ``eval``.
+    """
     imports = as_list((config.get('custom_imports') or {}).get('imports') or [])
     needed = [name for name in imports if name != 'mmclad.components']
     built = {key: value for key, value in config.items() if key in KNOWN_KEYS and key not in Settings.model_fields}
@@ -105,7 +104,7 @@ def read_config(path: Path) -> ConfigDict:
 
 
 def read_literal_config(path: Path) -> ConfigDict:
-    """Read a Python config that only assigns plain values, as those in runs of format 1 do, without running it."""
+    """Read a Python config that only assigns plain values, without running it."""
     config = {}
     line = 1
     try:

@@ -32,11 +32,6 @@ def mix_in(module: nn.Module, tuned: type) -> None:
     module.__class__ = _mixed(tuned, cast(type, type(module)))
 
 
-@cache
-def _mixed(tuned: type, plain: type) -> type[nn.Module]:
-    return tuned if issubclass(tuned, plain) else type(plain.__name__, (tuned, plain), {})
-
-
 class FusedWindowMSA(WindowMSA):
     """Swin's window attention, through torch's ``scaled_dot_product_attention``."""
 
@@ -55,19 +50,6 @@ class FusedWindowMSA(WindowMSA):
 def compile_training(part: nn.Module, backend: str = 'inductor') -> None:
     """Make a module run compiled while it trains."""
     part.__class__ = _compiling(cast(type, type(part)), backend)
-
-
-@cache
-def _compiling(plain: Any, backend: str) -> type[nn.Module]:
-    """A subclass that compiles ``forward``, so that hooks stay outside the graph and each copy uses its weights."""
-    compiled = torch.compile(plain.forward, backend=backend)
-
-    def forward(self: nn.Module, *inputs: Any) -> Any:
-        # A graph would not notice an inner hook that comes later, as an adapter's does.
-        is_hooked = any(inner._forward_hooks for inner in self.modules() if inner is not self)
-        return (compiled if self.training and not is_hooked else plain.forward)(self, *inputs)
-
-    return type(plain.__name__, (plain,), dict(forward=forward))
 
 
 class FlippingPreprocessor(DetDataPreprocessor):
@@ -118,24 +100,6 @@ class SummedRoIAlign(RoIAlign):
         return bins.view(len(rois), *self.output_size, channels).permute(0, 3, 1, 2).contiguous()
 
 
-def _taps(start: Tensor, end: Tensor, size: int, bins: int, sampling_ratio: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, a run of pixels for each RoI and bin, and their weights in the mean of the bin's samples."""
-    start, step = start[:, None, None], ((end - start) / bins)[:, None, None]
-    samples = torch.full_like(step, sampling_ratio) if sampling_ratio else step.ceil()
-    sample = torch.arange(max(int(samples.max()), 1))
-    places = start + torch.arange(bins)[:, None] * step + (sample + 0.5) * step / samples.clamp(min=1)
-    shares = ((sample < samples) & (places >= -1) & (places <= size)) / samples.clamp(min=1)
-
-    places = places.clamp(0, size - 1)
-    before = places.long()
-    first = places.amin(2, keepdim=True).long()
-    offsets = (before - first) * (shares > 0)
-    past = places - before
-    weights = places.new_zeros(len(start), bins, int(offsets.max()) + 2)
-    weights.scatter_add_(2, offsets, shares * (1 - past)).scatter_add_(2, offsets + 1, shares * past)
-    return first + torch.arange(weights.shape[2]), weights
-
-
 class FoldingResNet(ResNet):
     """A ResNet that runs a folded copy of each stage that is not learning."""
 
@@ -155,7 +119,7 @@ class FoldingResNet(ResNet):
         for index, stage in enumerate(stages):
             if index < len(self._given):
                 x = self._given[index]
-            elif folded := self._folded_copy(index, stage, x):
+            elif folded := self._folded_stage(index, stage, x):
                 x = folded(x.contiguous(memory_format=torch.channels_last))
                 if self._kept is not None and len(self._kept) == index and not _has_trainable(stage):
                     self._kept.append(x)
@@ -165,7 +129,7 @@ class FoldingResNet(ResNet):
         wanted = (maps[index + 1] for index in sorted(self.out_indices))
         return tuple(level.contiguous() if level.is_cpu else level for level in wanted)
 
-    def _folded_copy(self, index: int, stage: nn.Module, x: Tensor) -> nn.Module | None:
+    def _folded_stage(self, index: int, stage: nn.Module, x: Tensor) -> nn.Module | None:
         self._folded = self._folded or {}
         learns = torch.is_grad_enabled() and (x.requires_grad or _has_trainable(stage))
         if learns:
@@ -178,20 +142,14 @@ class FoldingResNet(ResNet):
             for mark in (tensor._version, tensor.data_ptr())
         ]
         if index not in self._folded or self._folded[index][0] != versions:
-            with torch.no_grad():
-                folded = fuse_conv_bn(copy.deepcopy(stage)).requires_grad_(False)
-            self._folded[index] = versions, folded.to(memory_format=torch.channels_last)
+            self._folded[index] = versions, folded_copy(stage)
         return self._folded[index][1]
 
 
-def _has_trainable(stage: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in stage.parameters())
-
-
-def _is_plain(module: nn.Module) -> bool:
-    is_measuring = isinstance(module, nn.BatchNorm2d) and (module.training or not module.track_running_stats)
-    is_watched = module._forward_hooks or module._forward_pre_hooks
-    return type(module) in _FOLDABLE | _CONTAINERS and not is_measuring and not is_watched
+@torch.no_grad()
+def folded_copy(module: nn.Module) -> nn.Module:
+    """A frozen copy with channels last, in which each BatchNorm is folded into the convolution before it."""
+    return fuse_conv_bn(copy.deepcopy(module)).requires_grad_(False).to(memory_format=torch.channels_last)
 
 
 @contextmanager
@@ -213,3 +171,49 @@ def given_frozen_maps(backbone: nn.Module, maps: Sequence[Tensor]) -> Iterator[N
         yield
     finally:
         del vars(backbone)['_given']
+
+
+@cache
+def _mixed(tuned: type, plain: type) -> type[nn.Module]:
+    return tuned if issubclass(tuned, plain) else type(plain.__name__, (tuned, plain), {})
+
+
+@cache
+def _compiling(plain: Any, backend: str) -> type[nn.Module]:
+    """A subclass that compiles ``forward``, so that hooks stay outside the graph and each copy uses its weights."""
+    compiled = torch.compile(plain.forward, backend=backend)
+
+    def forward(self: nn.Module, *inputs: Any) -> Any:
+        # A graph would not notice an inner hook that comes later, as an adapter's does.
+        is_hooked = any(inner._forward_hooks for inner in self.modules() if inner is not self)
+        return (compiled if self.training and not is_hooked else plain.forward)(self, *inputs)
+
+    return type(plain.__name__, (plain,), dict(forward=forward))
+
+
+def _taps(start: Tensor, end: Tensor, size: int, bins: int, sampling_ratio: int) -> tuple[Tensor, Tensor]:
+    """Along one axis, a run of pixels for each RoI and bin, and their weights in the mean of the bin's samples."""
+    start, step = start[:, None, None], ((end - start) / bins)[:, None, None]
+    samples = torch.full_like(step, sampling_ratio) if sampling_ratio else step.ceil()
+    sample = torch.arange(max(int(samples.max()), 1))
+    places = start + torch.arange(bins)[:, None] * step + (sample + 0.5) * step / samples.clamp(min=1)
+    shares = ((sample < samples) & (places >= -1) & (places <= size)) / samples.clamp(min=1)
+
+    places = places.clamp(0, size - 1)
+    before = places.long()
+    first = places.amin(2, keepdim=True).long()
+    offsets = (before - first) * (shares > 0)
+    past = places - before
+    weights = places.new_zeros(len(start), bins, int(offsets.max()) + 2)
+    weights.scatter_add_(2, offsets, shares * (1 - past)).scatter_add_(2, offsets + 1, shares * past)
+    return first + torch.arange(weights.shape[2]), weights
+
+
+def _has_trainable(stage: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in stage.parameters())
+
+
+def _is_plain(module: nn.Module) -> bool:
+    is_measuring = isinstance(module, nn.BatchNorm2d) and (module.training or not module.track_running_stats)
+    is_watched = module._forward_hooks or module._forward_pre_hooks
+    return type(module) in _FOLDABLE | _CONTAINERS and not is_measuring and not is_watched

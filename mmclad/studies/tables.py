@@ -8,8 +8,9 @@ from mmclad.files import read_bytes, write_text
 from mmclad.files.outputs import Output
 from mmclad.report.comparison import FORMATS, Comparison, final_scores, is_on_page, over_seeds
 from mmclad.report.page import render_page
-from mmclad.report.runs import FinishedRun, Variant
+from mmclad.report.runs import Variant
 from mmclad.report.tables import caption
+from mmclad.runs.run import FinishedRun
 from mmclad.studies.candidates import Candidate
 from mmclad.studies.sweep import Seeds, Study
 
@@ -62,7 +63,7 @@ def write_tables(studies: Sequence[Study], output: Output) -> list[Comparison]:
         if tried := [_tried(runs, study) for study in group for runs in study.tuning]:
             title = f'The grid, judged by {group[0].judged_by}: {_caption(tried, track)}'
             grids.append(over_seeds(title, track, tried, has_gaps=False))
-    shown = {run.name: FinishedRun(run.folder) for study in studies for run in study.final if run.is_finished}
+    shown = {run.name: FinishedRun(run.folder.path) for study in studies for run in study.final if run.is_finished}
     page = render_page(output.folder.resolve().name, [*results, *grids], list(shown.items()), finals)
     with output.writing() as root:
         for suffix, text_of in FORMATS.items():
@@ -110,5 +111,5 @@ def _variant(runs: Seeds, notes: dict[str, str]) -> Variant:
         if run.failure:
             seeds[run.failure].append(str(run.seed))
     failed = '; '.join(f'seed {", ".join(numbers)} failed: {failure}' for failure, numbers in seeds.items())
-    finished = [FinishedRun(run.folder) for run in runs if run.is_finished]
+    finished = [FinishedRun(run.folder.path) for run in runs if run.is_finished]
     return Variant(runs[0].candidate.name, {}, finished, notes | dict(failed=failed))

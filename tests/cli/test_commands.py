@@ -5,9 +5,8 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import QUICK, REPOSITORY, annotations, edit, finish, python, read, start, start_mmclad, train_arguments
-
 from mmclad.cli.train import run as train_command
+from support import QUICK, REPOSITORY, annotations, edit, finish, python, read, start, start_mmclad, train_arguments
 
 
 def test_inspect_counts_images_and_boxes(mmclad, scenes):

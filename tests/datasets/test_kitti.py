@@ -2,8 +2,8 @@ import re
 
 import pytest
 from label_files import BOX, frames_of, kitti_row, kitti_with, put
-
 from mmclad.deploy.data_flags import DataFlags
+
 from mmclad.errors import InputError
 
 DONT_CARE = 'DontCare -1 -1 -10 50 5 70 15 -1 -1 -1 -1000 -1000 -1000 -10\n'

@@ -27,12 +27,12 @@ from label_files import (
     voc_with,
     yolo_with,
 )
+from mmclad.deploy.data_flags import DataFlags
 
 from mmclad.config.experiment import load_experiment
 from mmclad.datasets import images
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.scenario import filtered
-from mmclad.deploy.data_flags import DataFlags
 from mmclad.errors import InputError
 
 

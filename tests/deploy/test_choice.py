@@ -3,18 +3,18 @@
 import numpy as np
 import pytest
 
-from mmclad.deploy.selection.survey import Candidates, choose, class_worth, judge_novelty
+from mmclad.deploy.survey import UnlabelledPool, choose, informativeness, judge_novelty
 
 
 def candidates(worth, features=None, prints=None, known=()):
     """Unless told otherwise, all frames are equally far apart."""
     apart = np.eye(len(worth), dtype=np.float32)
     features, prints = (apart if rows is None else np.array(rows, np.float32) for rows in (features, prints))
-    return Candidates(np.array(worth), features, prints, np.isin(range(len(worth)), known))
+    return UnlabelledPool(np.array(worth), features, prints, np.isin(range(len(worth)), known))
 
 
 def test_a_doubtful_box_is_worth_more_than_a_sure_one_or_a_stray_one():
-    worth = class_worth(np.array([0.5, 1, 0.01, 0.5, 0.5]), np.array([0, 1, 2, 4, 4]), 5)
+    worth = informativeness(np.array([0.5, 1, 0.01, 0.5, 0.5]), np.array([0, 1, 2, 4, 4]), 5)
     assert worth == pytest.approx([1.25, 0.5, 0.0446, 0, 2.5])
 
 

@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 import pytest
 from footage import export_footage
+from mmclad.deploy.selection.survey import KnownImages
 from pycocotools.coco import COCO
 from support import edit, read, train_arguments, write
 from videos import write_video
@@ -21,7 +22,6 @@ from mmclad.datasets.footage import Footage, spool_footage
 from mmclad.datasets.formats.discovery import label_sets, read_labels
 from mmclad.datasets.formats.pre_labels import without_unreviewed
 from mmclad.deploy import predict
-from mmclad.deploy.selection.survey import KnownImages
 from mmclad.runs.folder import RunFolder
 
 

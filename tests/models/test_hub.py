@@ -172,6 +172,23 @@ def test_the_cache_changes_no_bit_and_never_serves_other_pixels_or_weights(folde
     assert len(list(tmp_path.rglob('*.safetensors'))) == 4
 
 
+@pytest.mark.parametrize('backbone', ['resnet', 'timm_backbone'])
+@torch.no_grad()
+def test_a_frozen_resnet_gives_the_same_map_with_its_norms_folded(backbone):
+    architecture = dict(ARCHITECTURES['detr'], model_type='detr')
+    if backbone == 'timm_backbone':
+        architecture['backbone_config'] = dict(model_type=backbone, backbone='resnet18', out_indices=[1, 2, 3, 4])
+    config = dict(type='HubDetector', architecture=architecture, num_classes=1, frozen='backbone')
+    detector = ModelBuilder(config, ['car']).architecture().eval()
+    for norm in (module for module in detector.modules() if hasattr(module, 'running_var')):
+        for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            tensor.uniform_(0.5, 1.5)
+    inputs = toy_batch([False])[0]
+    folded = detector._features(inputs, torch.ones(1, 64, 64))
+    assert not any(hasattr(module, 'running_var') for module in detector._features._backbone.modules())
+    assert_near(folded, detector.backbone(inputs)[-1])
+
+
 def test_a_cached_backbone_leaves_the_encoder_its_plain_gradients(folders, tmp_path):
     plain, cached = (builder(folders['detr'], frozen=frozen).initial().eval() for frozen in (None, 'backbone'))
     cached.use_cache(FeatureStore(tmp_path, gigabytes=1))

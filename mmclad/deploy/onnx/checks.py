@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import onnx
-import onnxruntime
 import torch
 from mmengine.model import revert_sync_batchnorm
 
@@ -24,26 +22,25 @@ from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import spread
 from mmclad.datasets.images import as_displayed, open_rgb, read_header
 from mmclad.demo.scenes import write_scenes
-from mmclad.deploy.onnx.graph import INPUT, OUTPUTS, Geometry, Size
+from mmclad.deploy.models import pixels_of
+from mmclad.deploy.onnx.graph import Size
+from mmclad.deploy.onnx.model import OnnxModel
 from mmclad.detection.scoring import Inference
 from mmclad.detection.stock_runner import boxes_of
 from mmclad.engine.distributed import Ranks
-from mmclad.engine.hooks import ProgressBar
 from mmclad.errors import InputError, MmcladError, as_input_error, listing, printable
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.precision import score
 from mmclad.files import atomic_writer, portable_path
-from mmclad.runs.check_sets import CheckSet, read_check_sets, stored_check_set
-from mmclad.runs.folder import RunFolder
-from mmclad.runs.frame_store import FrameStore
+from mmclad.logs import ProgressBar
+from mmclad.runs.check_data import check_sets_with_images
+from mmclad.runs.run import FinishedRun
 from mmclad.speedups.switches import tune_model
 
 logger = logging.getLogger(__name__)
 Source = Literal['check images', 'supplied images', 'generated scenes']
 _MOST_SUPPLIED = 200
 _GENERATED_PER_DOMAIN = 4
-CPU = ['CPUExecutionProvider']
-_ERRORS_ONLY = 3
 CONFIDENT = 0.3
 # A weak model has few confident boxes, so at least this many of each side's best are compared.
 FEWEST_BOXES = 100
@@ -67,22 +64,20 @@ class ImageSet:
 
 
 def images_to_check(
-    folder: RunFolder, settings: Settings, check_data: Mapping[str, str], footage: Sequence[str], scratch: Path
+    run: FinishedRun, settings: Settings, check_data: Mapping[str, str], footage: Sequence[str], scratch: Path
 ) -> list[ImageSet]:
     """The run's check sets and what is supplied, or generated scenes if there is nothing else."""
     supplied = set(map(normalize_name, check_data))
-    domains = folder.read_results()['columns']
+    domains = run.results.columns
     kept = {
-        normalize_name(check.name)
-        for check in _stored_checks(folder)
-        if any(frame.path.is_file() for frame in check.frames)
+        normalize_name(check.name) for check in run.check_sets if any(frame.path.is_file() for frame in check.frames)
     }
     settings = settings.model_copy(update=dict(check=settings.check.model_copy(update=dict(data=check_data))))
     sets = [
         ImageSet(
             'supplied images' if normalize_name(check.name) in supplied else 'check images', check.name, check.frames
         )
-        for check in read_check_sets(folder, settings, only=kept | supplied)
+        for check in check_sets_with_images(run, settings, only=kept | supplied)
         if check.images
     ]
     if sets and (unchecked := [name for name in domains if name not in {images.domain for images in sets}]):
@@ -95,39 +90,33 @@ def images_to_check(
     return sets
 
 
-def usual_frame_size(folder: RunFolder, sets: Sequence[ImageSet]) -> Size:
+def usual_frame_size(run: FinishedRun, sets: Sequence[ImageSet]) -> Size:
     """The commonest size of the check images, which a run knows even if it keeps none."""
-    sizes = Counter(frame.size for check in _stored_checks(folder) for frame in check.frames if frame.size)
+    sizes = Counter(frame.size for check in run.check_sets for frame in check.frames if frame.size)
     real = (frame for images in sets if images.source != 'generated scenes' for frame in images.frames)
     if not (sizes := sizes or Counter(header.size for frame in real if (header := read_header(frame.path)))):
-        raise InputError(f'{folder.path} does not tell the size of its frames. Give it with --frame-size.')
+        raise InputError(f'{run.path} does not tell the size of its frames. Give it with --frame-size.')
     width, height = sizes.most_common(1)[0][0]
     if len(sizes) > 1:
         logger.info('The frames differ in size. The graph is for the commonest, %d x %d.', width, height)
     return width, height
 
 
-def images_to_calibrate(folder: RunFolder, footage: Sequence[str], scratch: Path) -> list[Path]:
+def images_to_calibrate(run: FinishedRun, footage: Sequence[str], scratch: Path) -> list[Path]:
     """The supplied images, or else the memory. Never the check images, which are to judge the result."""
     if footage:
         return [frame.path for frame in _supplied(footage, scratch)]
-    results = folder.read_results()
-    store = FrameStore(folder.memory, results['classes'])
+    store = run.memory
     memory = {domain: records for domain, records in store.tasks().items() if records}
     if not memory:
         raise InputError(
-            f'{folder.path} has no replay memory to calibrate int8 on. Name images of all its domains: --int8 IMAGES.'
+            f'{run.path} has no replay memory to calibrate int8 on. Name images of all its domains: --int8 IMAGES.'
         )
-    if missing := [name for name in results['columns'] if normalize_name(name) not in map(normalize_name, memory)]:
+    if missing := [name for name in run.results.columns if normalize_name(name) not in map(normalize_name, memory)]:
         logger.info('The memory has no image of %s to calibrate int8 on. The gate judges it too.', listing(missing))
     records = [record for records in memory.values() for record in records]
     store.check(records)
     return [store.frame(record).path for record in records]
-
-
-def _stored_checks(folder: RunFolder) -> list[CheckSet]:
-    results = folder.read_results()
-    return [stored_check_set(folder, column, results['classes']) for column in range(len(results['columns']))]
 
 
 def _supplied(footage: Sequence[str], scratch: Path) -> list[Frame]:
@@ -147,14 +136,14 @@ def _stretched(frame: Frame, size: Size, scratch: Path) -> Frame:
 
 
 @dataclass(frozen=True)
-class Findings:
+class TimedDetections:
     """What was found on each set of images, in the frames' pixels, and the median time for one image."""
 
     detections: list[Detections]
     milliseconds: float
 
 
-def run_model(detector: Any, experiment: Experiment, sets: Sequence[ImageSet]) -> Findings:
+def run_model(detector: Any, experiment: Experiment, sets: Sequence[ImageSet]) -> TimedDetections:
     """As ``mmclad predict`` runs the model on a CPU, with the fast paths, but in float32 and one image at a time."""
     detector = tune_model(revert_sync_batchnorm(detector), experiment.settings.tuning, torch.device('cpu'))
     inference = replace(Inference.of(experiment, Ranks('none')), loader=LoaderSpec())
@@ -171,27 +160,22 @@ def run_model(detector: Any, experiment: Experiment, sets: Sequence[ImageSet]) -
         inference.run(detector, [frame], step, lambda _: None)
         return boxes_of(samples[0].pred_instances)
 
-    return Findings(_over(sets, detect, 'checking in torch'), 1000 * statistics.median(seconds))
+    return TimedDetections(_over(sets, detect, 'checking in torch'), 1000 * statistics.median(seconds))
 
 
-def run_graph(graph: onnx.ModelProto, geometry: Geometry, sets: Sequence[ImageSet]) -> Findings:
-    """As the docs tell users to run the graph, on as many threads as torch has."""
-    options = onnxruntime.SessionOptions()
-    seconds = list[float]()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = _ERRORS_ONLY
+def run_graph(graph: OnnxModel, sets: Sequence[ImageSet]) -> TimedDetections:
+    """As ``mmclad predict`` runs the export."""
+    seconds = []
 
     def detect(frame: Frame) -> Boxes:
-        image = geometry.read(frame.path)
+        image = pixels_of(frame.path)
         start = time.perf_counter()
-        corners, scores, labels = session.run(OUTPUTS, {INPUT: image})
+        (boxes,) = graph([image])
         seconds.append(time.perf_counter() - start)
-        corners = corners / geometry.scale
-        return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]), scores.astype(np.float64), labels
+        return boxes
 
     with as_input_error('onnxruntime cannot run the graph of this model'):
-        session = onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=CPU)
-        return Findings(_over(sets, detect, 'checking in onnxruntime'), 1000 * statistics.median(seconds))
+        return TimedDetections(_over(sets, detect, 'checking in onnxruntime'), 1000 * statistics.median(seconds))
 
 
 def _over(sets: Sequence[ImageSet], detect: Callable[[Frame], Boxes], status: str) -> list[Detections]:
@@ -267,11 +251,10 @@ def _matched(ours: Sequence[Detections], theirs: Sequence[Detections], scale: np
     for found, other in zip(ours, theirs, strict=True):
         confident = found.only(~(found.scores < floor))  # a score that is not a number is compared too
         for image in np.unique(confident.images):
-            (boxes, scores, labels), (other_boxes, other_scores, other_labels) = (
-                side.of_image(image) for side in (confident, other)
-            )
-            gaps = (boxes[:, None] - other_boxes) * scale
-            gaps[..., 2:] += gaps[..., :2]  # from sides to corners
-            is_same = (labels[:, None] == other_labels) & (abs(scores[:, None] - other_scores) <= MOST_SCORE_GAP)
+            boxes = confident.of_image(image)
+            others = other.of_image(image)
+            gaps = (boxes.xyxy[:, None] - others.xyxy) * scale
+            is_same = boxes.labels[:, None] == others.labels
+            is_same &= abs(boxes.scores[:, None] - others.scores) <= MOST_SCORE_GAP
             is_matched.append((is_same & (abs(gaps) <= MOST_PIXELS).all(2)).any(1))
     return np.concatenate(is_matched)

@@ -24,13 +24,12 @@ from mmclad.datasets.frame_dataset import FrameDataset
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.loading import build_pipeline
 from mmclad.deploy.onnx.heads import Found, Routing, find_boxes
+from mmclad.deploy.onnx.model import INPUT, OUTPUTS
 from mmclad.errors import InputError, listing
 
 # A width and a height.
 Size = tuple[int, int]
 OPSET = 17
-INPUT = 'image'
-OUTPUTS = ('boxes', 'scores', 'labels')
 _YOLOS_RESIZERS = ('InterpolateInitialPositionEmbeddings', 'InterpolateMidPositionEmbeddings')
 
 

@@ -6,17 +6,16 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from mmclad.speedups.layers import folded_copy
 
 # Gives the tensor that is kept under a key, and calls the function only if there is none yet.
 Cache = Callable[[str, Callable[[], Tensor]], Tensor]
-_FROZEN_NORM_EPS = 1e-5
 
 
 class FrozenFeatures:
@@ -83,20 +82,9 @@ class FrozenFeatures:
         """A copy in the frozen type with channels last, and with the norms of a ResNet folded into its convolutions."""
         backbone = copy.deepcopy(self._model.backbone.model)
         config = self._model.config.backbone_config
-        is_resnet = re.fullmatch(r'resnet\d*', getattr(config, 'backbone', config.model_type))
-        for parent in list(backbone.modules()):
-            for (_, conv), (name, norm) in pairwise(list(parent.named_children())):
-                if is_resnet and isinstance(conv, nn.Conv2d) and hasattr(norm, 'running_var'):
-                    conv.weight, conv.bias = fuse_conv_bn_weights(
-                        conv.weight,
-                        conv.bias,
-                        norm.running_mean,
-                        norm.running_var,
-                        _FROZEN_NORM_EPS,
-                        norm.weight,
-                        norm.bias,
-                    )
-                    setattr(parent, name, nn.Identity())
+        if re.fullmatch(r'resnet\d*', getattr(config, 'backbone', config.model_type)):
+            _use_plain_norms(backbone)
+            backbone = folded_copy(backbone)
         return backbone.eval().to(self._dtype, memory_format=torch.channels_last)
 
     @cached_property
@@ -113,6 +101,16 @@ class FrozenFeatures:
             for tensor in module.state_dict().values():
                 digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()
+
+
+def _use_plain_norms(backbone: nn.Module) -> None:
+    """DETR has frozen norms of a type of its own, which folding would pass over."""
+    for name, norm in list(backbone.named_modules()):
+        if hasattr(norm, 'running_var'):
+            state = norm.state_dict()
+            plain = nn.BatchNorm2d(len(state['weight']), device=state['weight'].device)
+            plain.load_state_dict(state, strict=False)  # they count no batches
+            backbone.set_submodule(name, plain)
 
 
 def _shrunk(mask: Tensor, maps: Tensor) -> Tensor:

@@ -1,9 +1,9 @@
-"""``mmclad inspect``."""
+"""Shows the images and boxes of each task, and all that training would warn of, so that a wrong reading shows early."""
 
 import logging
-from argparse import ArgumentParser
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,57 +12,39 @@ import numpy as np
 
 from mmclad.classification.crops import Crop
 from mmclad.classification.stream import Stream
-from mmclad.cli.data_flags import add_data_flags, take_data_flags
-from mmclad.cli.flags import (
-    CONFIG_HELP,
-    add_config_flags,
-    add_json,
-    config_options,
-    print_json,
-)
 from mmclad.config.experiment import load_experiment
 from mmclad.config.schema import IGNORE, SPLITS, ScenarioSpec, Settings, normalize_name
 from mmclad.datasets.checks import check_boxes, check_empty_frames, check_no_leak
 from mmclad.datasets.frames import Frame
+from mmclad.datasets.pictures import GREY, Mark, draw
 from mmclad.datasets.scenario import Scenario, Split
 from mmclad.datasets.separation import divide_new_footage, separate_splits
 from mmclad.datasets.unlabelled import expected_frames
-from mmclad.deploy.data_flags import DataFlags
+from mmclad.deploy.labels import Labels
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path
-from mmclad.report.samples import draw_crops, draw_frames
-from mmclad.report.tables import Cell, table
-from mmclad.runs.check_sets import domains_of, stored_check_set
+from mmclad.files.outputs import Output
+from mmclad.results import Cell
+from mmclad.results import Inspection
 from mmclad.runs.folder import RunFolder
-from mmclad.runs.trained import read_trained
+from mmclad.runs.run import FinishedRun
 
 logger = logging.getLogger(__name__)
 
-
-def add_arguments(parser: ArgumentParser) -> None:
-    """Declare the arguments of ``run``."""
-    parser.add_argument('config', nargs='?', help=f'{CONFIG_HELP}; with --data, also a run, whose classes then count')
-    add_config_flags(parser)
-    add_data_flags(parser, required=False)
-    parser.add_argument('--draw', metavar='DIR', help='draw the boxes of a few images of each split')
-    add_json(parser)
+_DRAWN_PER_SPLIT = 6
 
 
-def run(config: str | None, cfg_options: list[str], draw: str | None, as_json: bool, **flags: Any) -> None:
-    """Show the images and boxes of each task, and all that training would warn of. The images may be absent."""
-    labels = take_data_flags(flags | dict(name='data'))
-    out = portable_path(draw) if draw else None
+def inspect(config: str | None, labels: Labels, options: Mapping[str, Any], out: Path | None) -> Inspection:
+    """The tasks of a config or a run, or some labels as an update would read them. The images may be absent."""
     if not labels.data and (config is None or labels.val_data or labels.describes_labels):
         raise InputError('Give a CONFIG, or labels with --data. The other flags for labels need --data too.')
     settings = None
     folder = RunFolder(config) if config and portable_path(config).is_dir() else None
     if config is not None:
-        options = config_options(cfg_options, None if labels.data else labels.data_root)
         experiment = folder.read_experiment(options, builds=False) if folder else load_experiment(config, options)
         settings = experiment.settings
     if settings and not labels.data and settings.stream:
-        _inspect_stream(settings, out, as_json)
-        return
+        return _of_stream(settings, out)
     if settings and not labels.data:
         scenario = Scenario(settings.scenario, settings.limit)
         is_deployed = settings.parent or settings.imported  # such a run's labels need not have every class
@@ -73,10 +55,12 @@ def run(config: str | None, cfg_options: list[str], draw: str | None, as_json: b
         scenario = _scenario_of_flags(labels, settings)
         splits = _checked_splits(scenario, all_classes=False)
     _warn_of_held_out(scenario, splits, folder, bool(labels.data))
-    _show(scenario, splits, out, as_json)
+    if out:
+        _draw_frames(splits, scenario.classes, out)
+    return _of_scenario(scenario, splits)
 
 
-def _scenario_of_flags(labels: DataFlags, settings: Settings | None) -> Scenario:
+def _scenario_of_flags(labels: Labels, settings: Settings | None) -> Scenario:
     """The labels as an update would read them. Without a model, every class in them counts."""
     if settings:
         keys = labels.scenario(settings.scenario.classes, settings.scenario.class_map)
@@ -128,31 +112,28 @@ def _warn_of_held_out(
     as_read = [list(split.frames) for split in splits]
     with _warning_of_a_stop():
         if folder and is_from_flags:
-            columns = range(len(domains_of(folder)))
-            checked = [frame for at in columns for frame in stored_check_set(folder, at, scenario.classes).frames]
-            divide_new_footage(scenario, checked, read_trained(folder, scenario.classes).prints)
+            run = FinishedRun(folder.path)
+            checked = [frame for check in run.check_sets for frame in check.frames]
+            divide_new_footage(scenario, checked, run.trained.prints)
         else:
             separate_splits(scenario, is_from_flags)
     for split, frames in zip(splits, as_read, strict=True):
         split.frames[:] = frames
 
 
-def _show(scenario: Scenario, splits: Sequence[Split], out: Path | None, as_json: bool) -> None:
-    if as_json:
-        tasks = [
-            dict(name=task.name, **{name: _frames(scenario.split(task, name)) for name in SPLITS})
-            for task in scenario.tasks
-        ]
-        print_json(dict(classes=scenario.classes, tasks=tasks))
-    else:
-        ignored = ['ignored'] if any(frame.crowd.any() for split in splits for frame in split.frames) else []
-        header = ['task', 'split', 'images', 'boxes', *scenario.classes, *ignored]
-        rows = [_row(split, len(scenario.classes)) for split in splits if split.frames]
-        for task in (task for task in scenario.tasks if task.unlabelled):
-            rows.append([task.name, 'footage', expected_frames(task, scenario.root), *[None] * len(header)])
-        print(table(header, [row[: len(header)] for row in rows], text_columns=2))
-    if out:
-        draw_frames(splits, scenario.classes, out)
+def _of_scenario(scenario: Scenario, splits: Sequence[Split]) -> Inspection:
+    tasks = [
+        dict(name=task.name, **{name: _frames(scenario.split(task, name)) for name in SPLITS})
+        for task in scenario.tasks
+    ]
+    ignored = ['ignored'] if any(frame.crowd.any() for split in splits for frame in split.frames) else []
+    header: list[Cell] = ['task', 'split', 'images', 'boxes', *scenario.classes, *ignored]
+    rows = [_row(split, len(scenario.classes)) for split in splits if split.frames]
+    for task in (task for task in scenario.tasks if task.unlabelled):
+        rows.append([task.name, 'footage', expected_frames(task, scenario.root), *[None] * len(header)])
+    inspection = Inspection(classes=scenario.classes, tasks=tasks)
+    inspection.counts = [header, *(row[: len(header)] for row in rows)]
+    return inspection
 
 
 def _box_count(frame: Frame) -> int:
@@ -172,7 +153,7 @@ def _row(split: Split, classes: int) -> list[Cell]:
     return [split.task, split.name, len(split.frames), boxes, *counts, boxes - len(labels)]
 
 
-def _inspect_stream(settings: Settings, out: Path | None, as_json: bool) -> None:
+def _of_stream(settings: Settings, out: Path | None) -> Inspection:
     stream = Stream(settings)
     segments = {task.name: stream.segment(task) for task in stream.tasks}
     classes = stream.classes
@@ -185,20 +166,63 @@ def _inspect_stream(settings: Settings, out: Path | None, as_json: bool) -> None
     _warn_of_missing(crop.image for *_, crops in sets for crop in crops)
     if settings.evaluation.split == 'test' and not held_out['test']:
         logger.warning('The test set has no labelled samples, so scores are on val.')
-    if as_json:
-        shared = {name: _crops(crops, classes) for name, crops in held_out.items()}
-        tasks = [dict(name=name, train=_crops(crops, classes), **shared) for name, crops in segments.items()]
-        print_json(dict(classes=classes, tasks=tasks))
-    else:
-        counts = [Counter(crop.label for crop in crops) for *_, crops in sets]
-        rows: list[list[Cell]] = [
-            [segment, split, len(crops), *(by_label[label] for label in range(len(classes)))]
-            for (segment, split, crops), by_label in zip(sets, counts, strict=True)
-        ]
-        print(table(['segment', 'split', 'samples', *classes], rows, text_columns=2))
     if out:
-        draw_crops(sets, classes, out)
+        _draw_crops(sets, classes, out)
+    shared = {name: _crops(crops, classes) for name, crops in held_out.items()}
+    tasks = [dict(name=name, train=_crops(crops, classes), **shared) for name, crops in segments.items()]
+    inspection = Inspection(classes=classes, tasks=tasks)
+    inspection.counts = [['segment', 'split', 'samples', *classes]]
+    for segment, split, crops in sets:
+        by_label = Counter(crop.label for crop in crops)
+        inspection.counts.append([segment, split, len(crops), *(by_label[label] for label in range(len(classes)))])
+    return inspection
 
 
 def _crops(crops: Sequence[Crop], classes: Sequence[str]) -> list[dict[str, Any]]:
     return [dict(file=crop.image.name, crop=crop.square, label=classes[crop.label]) for crop in crops]
+
+
+def _draw_frames(splits: Sequence[Split], classes: Sequence[str], out: Path) -> None:
+    """Draw the boxes on a few images of each split."""
+    chosen = {
+        f'{split.task}-{split.name}': {frame.path: _marks(frame, classes) for frame in _some(split.frames)}
+        for split in splits
+    }
+    _draw_all(chosen, out)
+
+
+def _draw_crops(sets: Sequence[tuple[str, str, Sequence[Crop]]], classes: Sequence[str], out: Path) -> None:
+    """Draw the squares on a few images of each set of crops."""
+    chosen = {}
+    for segment, split, crops in sets:
+        marks = defaultdict(list)
+        for crop in crops:
+            left, top, right, bottom = crop.square
+            marks[crop.image].append(Mark((left, top, right - left, bottom - top), crop.label, classes[crop.label]))
+        chosen[f'{segment}-{split}'] = dict(
+            list(marks.items())[:: len(marks) // _DRAWN_PER_SPLIT or 1][:_DRAWN_PER_SPLIT]
+        )
+    _draw_all(chosen, out)
+
+
+def _some(frames: Sequence[Frame]) -> Sequence[Frame]:
+    frames = [frame for frame in frames if len(frame.boxes)] or frames
+    return frames[:: len(frames) // _DRAWN_PER_SPLIT or 1][:_DRAWN_PER_SPLIT]
+
+
+def _marks(frame: Frame, classes: Sequence[str]) -> list[Mark]:
+    objects = frame.only(~frame.crowd)
+    marks = [
+        Mark(box, label, classes[label])
+        for box, label in zip(objects.boxes.tolist(), objects.labels.tolist(), strict=True)
+    ]
+    return [Mark(box, GREY, 'ignored') for box in frame.ignored_boxes.tolist()] + marks
+
+
+def _draw_all(chosen: Mapping[str, Mapping[Path, Sequence[Mark]]], out: Path) -> None:
+    with Output(out, 'mmclad-inspect', flag='--draw').writing() as staged:
+        for title, pictures in chosen.items():
+            for number, (image, marks) in enumerate(pictures.items(), 1):
+                name = re.sub(r'[^\w-]+', '_', f'{title}-{number}-{image.stem}')  # a task's name is no path
+                draw(image, marks, staged / f'{name:.80}.jpg')
+    logger.info('Drew %d images in %s.', sum(map(len, chosen.values())), out)

@@ -4,13 +4,11 @@ import logging
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from mmclad.boxes import Boxes
 from mmclad.config.schema import normalize_name
@@ -18,24 +16,22 @@ from mmclad.datasets.footage import Footage, Still, spool_footage, warn_of_unrea
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import spread
 from mmclad.datasets.near_duplicates import FINGERPRINT_LENGTH, fingerprint, is_near
-from mmclad.deploy.detectors import detection_experiment
-from mmclad.deploy.predict import Predictor
+from mmclad.deploy.models import Model, image_of
+from mmclad.deploy.predict import in_chunks
+from mmclad.deploy.run import Run
 from mmclad.deploy.thresholds import frames_with_images
-from mmclad.engine.hooks import ProgressBar
-from mmclad.errors import InputError, listing, suggestion
+from mmclad.errors import InputError, listing
 from mmclad.files import portable_path
-from mmclad.models.adapted_detector import Router
-from mmclad.runs.check_sets import stored_check_set
-from mmclad.runs.folder import RunFolder
-from mmclad.runs.frame_store import FrameStore
+from mmclad.logs import ProgressBar
+from mmclad.runs.check_data import check_domain_names
 
 logger = logging.getLogger(__name__)
 # What a box that the model is sure of teaches, where one with a score of 0.5 teaches 1 more.
-_SURE_WORTH = 0.5
+_SURE_INFORMATION = 0.5
 # A class counts as if this much of it were picked already, so that stray low scores do not make it precious.
 _HEAD_START = 5
-# Any frame is worth this much, so that diversity decides where the model finds nothing.
-_FRAME_WORTH = 1e-3
+# Any frame teaches this much, so that diversity decides where the model finds nothing.
+_FRAME_INFORMATION = 1e-3
 _KNOWN_DISCOUNT = 1e-12
 _DIMENSIONS = 64
 _FITTED_ROWS = _ROWS_AT_ONCE = 4096
@@ -51,52 +47,49 @@ _RIDGE = 0.5
 _JUDGED_FRAMES = 2000
 
 
-# MERGED: Picks frames one by one, for uncertainty, rare classes and diversity.
-# MERGED: As in PPAL (Yang et al., arXiv 2211.11612), doubtful objects count by class, and like frames count against each other.
-
-
 @dataclass(frozen=True)
-class Candidates:
+class UnlabelledPool:
     """What the choice goes by, a row for each frame. The arrays may be on disk."""
 
-    worth: np.ndarray  # for each class, from ``class_worth``
+    information: np.ndarray  # for each class, from ``informativeness``
     features: np.ndarray
     fingerprints: np.ndarray
     is_known: np.ndarray  # the run already has this picture with its labels
 
 
-def class_worth(scores: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+def informativeness(scores: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
     """What labelling a frame would teach of each class: most for the boxes that the model is in doubt of."""
     scores = scores.clip(0, 1)
-    return np.bincount(labels, 4 * scores * (1 - scores) + _SURE_WORTH * scores, classes)
+    return np.bincount(labels, 4 * scores * (1 - scores) + _SURE_INFORMATION * scores, classes)
 
 
-def choose(candidates: Candidates, count: int) -> list[int]:
+def choose(pool: UnlabelledPool, count: int) -> list[int]:
     """The rows of ``count`` frames, best first, or of as many as are no near-duplicates of each other.
 
-    A frame's worth for each class is divided by what is picked of that class so far, since a class's AP grows with
+    A frame's information on each class is divided by what is picked of that class so far, since a class's AP grows with
     the logarithm of its examples. The sum is cut as far as the frame is nearer to a picked one than is usual.
+    Both follow PPAL (Yang et al., arXiv 2211.11612).
     """
-    worth = np.array(candidates.worth, np.float32)
-    points = _embedded(candidates.features)
+    information = np.array(pool.information, np.float32)
+    points = _embedded(pool.features)
     norms = np.einsum('ij,ij->i', points, points)
     usual = max(2 * float(norms.mean()), 1e-12)  # the squared distance of two frames, on average
     distinctness = np.ones(len(points), np.float32)
-    picked_worth = np.full(worth.shape[1], _HEAD_START, np.float32)
-    openness = np.where(candidates.is_known, _KNOWN_DISCOUNT, 1).astype(np.float32)
-    prints = np.empty((min(count, len(points)), candidates.fingerprints.shape[1]), np.float32)
+    picked_information = np.full(information.shape[1], _HEAD_START, np.float32)
+    openness = np.where(pool.is_known, _KNOWN_DISCOUNT, 1).astype(np.float32)
+    prints = np.empty((min(count, len(points)), pool.fingerprints.shape[1]), np.float32)
     picked: list[int] = []
     while len(picked) < len(prints):
-        gains = (worth @ (1 / picked_worth) + _FRAME_WORTH) * distinctness * openness
+        gains = (information @ (1 / picked_information) + _FRAME_INFORMATION) * distinctness * openness
         while gains[best := int(gains.argmax())] > 0:
             gains[best] = openness[best] = 0
-            prints[len(picked)] = candidates.fingerprints[best]
+            prints[len(picked)] = pool.fingerprints[best]
             if not is_near(prints[len(picked)], prints[: len(picked)]):
                 break
         else:
             break
         picked.append(best)
-        picked_worth += worth[best]
+        picked_information += information[best]
         distances = norms + norms[best] - 2 * (points @ points[best])
         distinctness = np.minimum(distinctness, (distances / usual).clip(min=1e-4))
     return picked
@@ -119,23 +112,19 @@ def channel_scales(features: np.ndarray) -> np.ndarray:
     return np.sqrt(variances + 0.1 * variances.mean() + 1e-12)
 
 
-# MERGED: The one pass of the model over the footage. What it finds goes to disk, so hours of video fit in memory.
-
-
 @dataclass(frozen=True)
 class Survey:
     """The stills that differ from the one before them, and what the model made of each."""
 
     stills: list[Still]
     seen: int  # with those that were passed over
-    candidates: Candidates
-    _boxes: np.ndarray  # for each still, rows of x, y, width, height, score and label; a score of -1 pads
+    pool: UnlabelledPool
+    _boxes: np.ndarray  # for each still, rows of the corners, the score and label; a score of -1 pads
 
-    def detections(self, row: int, least: np.ndarray) -> Boxes:
-        """The boxes of one still that reach the ``least`` score of their class."""
-        boxes = self._boxes[row]
-        kept = boxes[boxes[:, 4] >= least[boxes[:, 5].astype(int)].astype(boxes.dtype)].astype(np.float64)
-        return kept[:, :4], kept[:, 4], kept[:, 5].astype(np.int64)
+    def boxes(self, row: int) -> Boxes:
+        """Those of one still."""
+        rows = self._boxes[row][self._boxes[row, :, 4] >= 0]
+        return Boxes(rows[:, :4], rows[:, 4], rows[:, 5])
 
 
 class _Rows:
@@ -154,14 +143,18 @@ class _Rows:
         return np.memmap(self._path, self._dtype, 'r').reshape(-1, *self._shape)
 
 
-def evened(features: np.ndarray) -> np.ndarray:
+def power_normalised(features: np.ndarray) -> np.ndarray:
     """Square roots of the features. A few channels fire rarely but strongly, and would rule any distance."""
     return np.sign(features) * np.sqrt(np.abs(features))
 
 
-def survey(predictor: Predictor, footage: Footage, known: np.ndarray, scratch: Path, bar: ProgressBar) -> Survey:
-    """Look at all the footage. ``known`` has the fingerprints of the images that the run has."""
-    worth, boxes = (_Rows(scratch / name, np.float32) for name in ('worth', 'boxes'))
+def survey(model: Model, footage: Footage, known: np.ndarray, scratch: Path, bar: ProgressBar) -> Survey:
+    """Look at all the footage. ``known`` has the fingerprints of the images that the run has.
+
+    What the model finds goes to disk, so that hours of video fit in memory.
+    """
+    information = _Rows(scratch / 'information', np.float32)
+    boxes = _Rows(scratch / 'boxes', np.float64)
     features, prints = (_Rows(scratch / name, np.float16) for name in ('features', 'fingerprints'))
     stills: list[Still] = []
     is_known: list[bool] = []
@@ -186,21 +179,21 @@ def survey(predictor: Predictor, footage: Footage, known: np.ndarray, scratch: P
                 yield still
         warn_of_unreadable(unreadable, seen)
 
-    with closing(predictor.chunks(changing_stills())) as chunks:
-        for chunk, images in chunks:
-            results = predictor.detect_and_describe(images, partial(bar.advance, status=_STATUS))
-            stills += chunk
-            worth.extend([class_worth(scores, labels, len(predictor.classes)) for (_, scores, labels), _ in results])
-            boxes.extend([_padded(detections) for detections, _ in results])
-            features.extend([evened(row) for _, row in results])
-            prints.extend(chunk_prints := [waiting.popleft() for _ in chunk])
-            is_known += (is_near(print_, known) for print_ in chunk_prints)
-    candidates = Candidates(worth.array(), features.array(), prints.array(), np.array(is_known))
-    return Survey(stills, seen, candidates, boxes.array())
+    for chunk in in_chunks(changing_stills()):
+        results = model.detect_and_describe(list(map(image_of, chunk)), partial(bar.advance, status=_STATUS))
+        stills += (still.without_pixels() for still in chunk)
+        information.extend([informativeness(found.scores, found.labels, len(model.classes)) for found, _ in results])
+        boxes.extend([_padded(found) for found, _ in results])
+        features.extend([power_normalised(row) for _, row in results])
+        prints.extend(chunk_prints := [waiting.popleft() for _ in chunk])
+        is_known += (is_near(print_, known) for print_ in chunk_prints)
+    pool = UnlabelledPool(information.array(), features.array(), prints.array(), np.array(is_known))
+    return Survey(stills, seen, pool, boxes.array())
 
 
-def _padded(detections: Boxes) -> np.ndarray:
-    rows = np.column_stack(detections)[np.argsort(-detections[1], kind='stable')[:_MOST_BOXES]]
+def _padded(boxes: Boxes) -> np.ndarray:
+    best = boxes.surest_first()[:_MOST_BOXES]
+    rows = np.column_stack([best.xyxy, best.scores, best.labels])
     return np.r_[rows, np.full((_MOST_BOXES - len(rows), 6), -1)]
 
 
@@ -212,27 +205,31 @@ class KnownImages:
     fingerprints: np.ndarray  # of all the images
 
     @classmethod
-    def of(cls, folder: RunFolder, supplied: Mapping[str, str], scratch: Path) -> 'KnownImages':
-        """``supplied`` names footage of some domains. A run that keeps no images may still find its data."""
-        settings = detection_experiment(folder).settings
-        results = folder.read_results()
-        names = results['columns']
-        store = FrameStore(folder.memory, results['classes'])
+    def of(cls, model: Model, supplied: Mapping[str, str], scratch: Path) -> 'KnownImages':
+        """``supplied`` names footage of some domains. Of a model that is no run, only that is known."""
+        stored = _stored_frames(model, supplied) if isinstance(model, Run) else {name: [] for name in supplied}
         places = {normalize_name(name): portable_path(path) for name, path in supplied.items()}
-        for name in places.keys() - set(map(normalize_name, names)):
-            raise InputError(f'There is check data for "{name}", which {folder.path} lacks. {suggestion(name, names)}')
-        memory = {normalize_name(name): records for name, records in store.tasks().items()}
         by_domain: dict[str, list[Path]] = {}
         prints: dict[Frame, np.ndarray] = {}
-        for column, name in enumerate(names):
-            store.check(records := memory.get(normalize_name(name), []))
-            frames = frames_with_images(stored_check_set(folder, column, results['classes']), settings)
-            frames += map(store.frame, records)
+        for column, (name, frames) in enumerate(stored.items()):
             if place := places.get(normalize_name(name)):
                 frames += spool_footage([place], scratch / str(column), every=None, most=_IMAGES_PER_DOMAIN)
             prints |= {frame: fingerprint(frame.path) for frame in frames}
             by_domain[name] = [frame.path for frame in spread(_distinct(frames, prints), _IMAGES_PER_DOMAIN)]
         return cls(by_domain, np.array(list(prints.values()), np.float32).reshape(-1, FINGERPRINT_LENGTH))
+
+
+def _stored_frames(run: Run, supplied: Mapping[str, str]) -> dict[str, list[Frame]]:
+    """Each domain's check images and memory. A run that keeps no images may still find its data."""
+    run.check_is_detection()
+    check_domain_names(run, supplied)
+    memory = {normalize_name(name): records for name, records in run.memory.tasks().items()}
+    frames = {}
+    for check in run.check_sets:
+        records = memory.get(normalize_name(check.name), [])
+        run.memory.check(records)
+        frames[check.name] = [*frames_with_images(check, run.settings), *map(run.memory.frame, records)]
+    return frames
 
 
 def _distinct(frames: list[Frame], prints: Mapping[Frame, np.ndarray]) -> list[Frame]:
@@ -295,6 +292,12 @@ def _limit(domain: np.ndarray) -> float:
 
 def _nearest(frames: np.ndarray, domains: Sequence[np.ndarray]) -> int:
     """The domain that most frames are routed to. Each domain's own distances would favour the most varied one."""
+    if len(domains) == 1:
+        return 0
+    import torch  # only now, since an ONNX graph needs none
+
+    from mmclad.models.adapted_detector import Router
+
     router = Router()
     for rows in domains:
         router.add_domain(torch.from_numpy(rows))

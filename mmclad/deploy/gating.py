@@ -1,0 +1,261 @@
+"""Takes an update from its checks to its verdict, judges one again, or judges any two detectors on labels."""
+
+import copy
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+
+import numpy as np
+from mmengine.config import ConfigDict
+
+from mmclad.config.experiment import Experiment, experiment_of
+from mmclad.config.schema import EvaluationSpec, GateSpec, Settings, SplitSpec, normalize_name
+from mmclad.datasets.class_graph import ClassGraph
+from mmclad.datasets.near_duplicates import Fingerprints
+from mmclad.deploy.further_evidence import LateEvidence, LateJudge, memory_evidence, model_labelled
+from mmclad.deploy.labels import Labels
+from mmclad.deploy.models import Model
+from mmclad.deploy.run import Run
+from mmclad.deploy.testing import given_split, predict_splits, unseen_split
+from mmclad.deploy.thresholds import choose_thresholds, thresholds_on
+from mmclad.errors import InputError, listing
+from mmclad.evaluation.detections import Detections, Predicted, pool
+from mmclad.evaluation.operating_points import BEST_F1, ThresholdRule
+from mmclad.evaluation.own_predictions import OwnPredictions
+from mmclad.gate.clearance import clear, clearance_text
+from mmclad.gate.evidence import OLD, Evidence, stored_evidence
+from mmclad.gate.judging import judge, unchecked_labels
+from mmclad.gate.limits import Drops, Limits, check_measurable, set_limits
+from mmclad.gate.verdict import ChosenThresholds, Verdict, read_verdict, write_verdict
+from mmclad.report.page import write_report
+from mmclad.runs.check_data import check_sets_with_images
+from mmclad.runs.check_sets import Provenance
+from mmclad.runs.folder import RunFolder
+from mmclad.runs.run import FinishedRun
+
+logger = logging.getLogger(__name__)
+
+# The keys of a scenario that say how its labels are read.
+_READING_KEYS = ('class_map', 'drop_empty', 'keep_empty', 'reviewed')
+
+
+@dataclass(frozen=True)
+class GateOptions:
+    """How a model is to be judged. An update inherits what they leave out."""
+
+    drops: Drops = field(default_factory=dict)
+    thresholds: str | None = None  # their rule
+    force: bool = False
+
+
+def run_update(parent: Run, experiment: Experiment, options: GateOptions, launcher: str | None, resume: bool) -> None:
+    """Train an update unless it is finished. The first rank then judges it."""
+    given = experiment.settings
+    folder = RunFolder(given.work_dir)
+    has_begun = resume and folder.has_progress
+    if has_begun and folder.read_record().parent != parent.record.id:
+        raise InputError(f'Cannot resume {folder.path}, which was started from another run than this.')
+    begun = folder.read_experiment(builds=False) if has_begun else None
+    finished = FinishedRun(folder.path) if has_begun and folder.is_finished else None
+    gate = _gate_spec(given.scenario.classes, options, parent, begun.settings if begun else None, finished)
+    late = _LateLabels.of(given, begun.settings, parent, is_finished=bool(finished)) if begun else None
+    if begun and late:
+        experiment = _as_begun(experiment, begun, late)
+    if not finished:
+        checks = check_sets_with_images(parent, experiment.settings, adds_images=True, is_quiet=True)
+        old_footage = {check.name: check.frames for check in checks if check.is_labelled}
+        check_measurable(Limits.from_json(gate.limits), old_footage, parent.classes)
+    if not begun:
+        gate.model_labelled = model_labelled(parent, given)
+    experiment = _changed(experiment, lambda config: config.update(gate=ConfigDict(gate.model_dump())))
+    from mmclad import jobs  # only now, so that a mistake shows before torch has loaded
+
+    if jobs.train(experiment, launcher, resume, writes_report=False):
+        _judge_update(Run(folder.path), parent, given, gate, late)
+
+
+def judge_again(update: Run, options: GateOptions, labels: Mapping[str, Labels]) -> Verdict:
+    """Judge a finished update by other limits, or on further ``labels`` of its domains. Nothing is trained."""
+    if not update.is_update:
+        raise InputError(f'{update.path} is no update, so it has no parent. Give two models: mmclad gate OLD NEW.')
+    settings = update.settings
+    parent = Run(str(settings.parent))
+    if parent.record.id != update.record.parent:
+        raise InputError(f'{parent.path} is no longer the run that {update.path} was built on. Restore it.')
+    gate = _gate_spec(update.classes, options, parent, settings, update)
+    given = settings.model_copy(deep=True)
+    given.check.data = {name: part.as_setting(str(part.data)) for name, part in labels.items()}
+    for part in labels.values():
+        reading = part.scenario(update.classes, settings.scenario.class_map)
+        keys = dict(keep_empty=None, reviewed=None) | reading
+        given.scenario = given.scenario.model_copy(update={key: keys[key] for key in _READING_KEYS})
+    return _judge_update(update, parent, given, gate, _LateLabels.of(given, settings, parent, is_finished=True))
+
+
+def judge_pair(old: Model, new: Model, options: GateOptions, labels: Mapping[str, Labels]) -> Verdict:
+    """Judge two detectors on the labelled images of some domains, in the old one's classes. Nothing is written."""
+    if not labels:
+        raise InputError('Give labelled images to judge the two models on: --data NAME=PATH.')
+    classes = old.classes
+    to_old = _shared_labels(old, new)
+    limits = set_limits(options.drops, classes)
+    rule = ThresholdRule.parse(options.thresholds or BEST_F1)
+    trained = Fingerprints.join([old.trained_on, new.trained_on])
+    splits = [unseen_split(given_split(old, part)[1], trained) for part in labels.values()]
+    check_measurable(limits, {split.task: split.frames for split in splits}, classes)
+    before = predict_splits(old, splits)
+    after = [replace(part, found=_relabelled(part.found, to_old)) for part in predict_splits(new, splits)]
+    evidence = []
+    for split, parent, now in zip(splits, before, after, strict=True):
+        for model, found in ((old, parent.found), (new, now.found)):
+            if OwnPredictions.of(split.frames, list(map(found.of_image, range(len(split.frames))))).is_all:
+                raise InputError(
+                    f"The labels in {split.ann_file} are the predictions of {model.name}. Give a person's."
+                )
+        provenance = Provenance(classes, maybe_trained_on=split.name == 'train')
+        evidence.append(Evidence(split.task, OLD, split.frames, now.found, parent.found, provenance=provenance))
+    spec = old.evaluation if isinstance(old, Run) else EvaluationSpec()
+    thresholds = _shipped_thresholds(old, np.arange(len(classes)), classes, pool(before), spec, rule)
+    own = _shipped_thresholds(new, to_old, classes, pool(after), spec, rule)
+    verdict = judge(evidence, classes, spec, limits, thresholds, own)
+    # A public model has dozens of classes that these labels are not about.
+    listed = [name for name in classes if any(line.name == name for line in verdict.listed_lines)]
+    lines = [line for line in verdict.lines if line.name in (None, *listed)]
+    return replace(verdict, classes=listed, lines=lines, is_update=False)
+
+
+def _shared_labels(old: Model, new: Model) -> np.ndarray:
+    """The old model's label for each of the new one's, or -1. A class that the new one lacks counts as lost."""
+    matched = ClassGraph.load().match(new.classes, old.classes)
+    if not matched:
+        raise InputError(f'{old.name} has {listing(old.classes)}, and {new.name} has none of those classes.')
+    if dropped := [name for name in old.classes if name not in matched.values()]:
+        logger.warning('%s lacks the classes %s, so their objects count as lost.', new.name, listing(dropped))
+    return np.array([old.classes.index(matched[name]) if name in matched else -1 for name in new.classes])
+
+
+def _relabelled(found: Detections, labels: np.ndarray) -> Detections:
+    return replace(found, labels=labels[found.labels]).only(labels[found.labels] >= 0)
+
+
+def _shipped_thresholds(
+    model: Model,
+    labels: np.ndarray,
+    classes: Sequence[str],
+    found: Predicted,
+    spec: EvaluationSpec,
+    rule: ThresholdRule,
+) -> ChosenThresholds:
+    """A run's or an export's own thresholds, by the names of ``classes``. Another model's are chosen on the labels."""
+    if not (isinstance(model, Run) or model.shipped):
+        chosen = thresholds_on(found, classes, spec, rule)
+        return replace(chosen, notes=[f'{model.name} has none, so they are chosen on these labels.', *chosen.notes])
+    own = model.thresholds(str(rule) if isinstance(model, Run) else None)
+    named = {classes[label]: score for label, score in zip(labels.tolist(), own.values(), strict=True) if label >= 0}
+    return ChosenThresholds(str(rule), dict.fromkeys(classes) | named, [])
+
+
+@dataclass(frozen=True)
+class _LateLabels:
+    """The labels that a resumed command names, and the update did not begin with."""
+
+    val: SplitSpec | None  # of its own domain
+    check_data: dict[str, str]  # of old domains
+    for_training: dict[str, str]  # the check data that is not late
+
+    @classmethod
+    def of(cls, given: Settings, begun: Settings, parent: FinishedRun, is_finished: bool) -> '_LateLabels':
+        (task,) = given.scenario.tasks
+        val = task.val if task.val != begun.scenario.tasks[0].val else None
+        old_domains = set(map(normalize_name, parent.domains))
+        check_data = {}
+        for name, path in given.check.data.items():
+            if normalize_name(name) == normalize_name(task.name) and normalize_name(name) not in old_domains:
+                val = val or SplitSpec(ann_file=path)
+            else:
+                check_data[name] = path
+        # Until the training is over, the old domains must keep the images that the parent was scored on.
+        return cls(val, check_data, begun.check.data) if is_finished else cls(val, {}, check_data)
+
+    def judged(self, update: Run, parent: Run, given: Settings) -> list[LateEvidence]:
+        """What both models find on these labels."""
+        if not (self.val or self.check_data):
+            return []
+        settings = given.model_copy(update=dict(check=given.check.model_copy(update=dict(data=self.check_data))))
+        judge = LateJudge(update, parent, settings, stored_evidence(update))
+        return [*judge.of_old_domains(), *([judge.of_new_domain(self.val)] if self.val else [])]
+
+
+def _gate_spec(
+    classes: Sequence[str], options: GateOptions, parent: Run, begun: Settings | None, finished: FinishedRun | None
+) -> GateSpec:
+    """The options, over the limits that the update has had so far, or else its parent."""
+    stored = begun.gate if begun else None
+    verdict = read_verdict(finished) if finished else None
+    if verdict or stored:
+        inherited, rule = _limits_so_far(verdict, stored)
+    else:
+        inherited, rule = _limits_so_far(read_verdict(parent), parent.settings.gate)
+    limits = set_limits(options.drops, classes, inherited)
+    chosen = dict(limits=asdict(limits), thresholds=str(ThresholdRule.parse(options.thresholds or rule)))
+    if limits != set_limits(options.drops, classes):
+        logger.info('With those that were set before, the limits are: %s', limits.as_flags())
+    if stored:
+        return stored.model_copy(update=chosen)
+    clearance = clear(parent, force=options.force or begun is not None)  # what has begun may go on
+    if clearance.forced:
+        logger.info('%s', clearance_text(clearance.as_json()))
+    return GateSpec.model_validate(dict(chosen, forced=clearance.forced, ancestors=clearance.lineage))
+
+
+def _limits_so_far(verdict: Verdict | None, stored: GateSpec | None) -> tuple[Limits, str]:
+    """The limits and the rule for thresholds of a run's verdict, or else those that it was started with."""
+    if verdict:
+        return verdict.limits, verdict.thresholds.rule if verdict.thresholds else BEST_F1
+    return (Limits.from_json(stored.limits), stored.thresholds) if stored else (Limits(), BEST_F1)
+
+
+def _as_begun(experiment: Experiment, begun: Experiment, late: _LateLabels) -> Experiment:
+    """Late labels, and the flags that say how to read them, are no change of the config."""
+
+    def restore(config: ConfigDict) -> None:
+        task = config.scenario.tasks[0]
+        task.pop('val', None)
+        task.update({key: value for key, value in begun.config.scenario.tasks[0].items() if key == 'val'})
+        if late.val or late.check_data:
+            # Not `update`, which would merge the two class maps.
+            for key in _READING_KEYS:
+                config.scenario[key] = getattr(begun.settings.scenario, key)
+        config.check.data = late.for_training
+
+    return _changed(experiment, restore)
+
+
+def _changed(experiment: Experiment, change: Callable[[ConfigDict], None]) -> Experiment:
+    config = copy.deepcopy(experiment.config)
+    change(config)
+    return experiment_of(config, RunFolder(experiment.settings.work_dir).config)
+
+
+def _judge_update(update: Run, parent: Run, given: Settings, gate: GateSpec, late: _LateLabels | None) -> Verdict:
+    """Store an update's verdict, and its report."""
+    limits = Limits.from_json(gate.limits)
+    rule = ThresholdRule.parse(gate.thresholds)
+    with update.folder.claim(resume=True):
+        supplied = late.judged(update, parent, given.model_copy(update=dict(gate=gate))) if late else []
+        evidence = stored_evidence(update, [part.evidence for part in supplied])
+        old = {part.domain: part for part in evidence if part.footage == OLD and part.is_labelled}
+        check_measurable(limits, {domain: part.frames for domain, part in old.items()}, parent.classes)
+        for part in supplied:
+            part.store(update, given)
+            update = Run(update.path)  # its check sets have changed
+        unchecked = [label for label in unchecked_labels(evidence, len(update.classes)) if label < len(parent.classes)]
+        evidence += memory_evidence(update, parent, unchecked)
+        on_check_sets = {domain: Predicted(part.frames, part.parent) for domain, part in old.items()}
+        thresholds = choose_thresholds(parent, parent, rule, on_check_sets)
+        own_thresholds = choose_thresholds(update, update, rule)
+        verdict = judge(evidence, update.classes, update.evaluation, limits, thresholds, own_thresholds)
+        verdict = verdict.after(read_verdict(update))
+        write_verdict(update.folder, verdict)
+        write_report([update], update.folder.report)
+    return verdict
