@@ -1,4 +1,4 @@
-"""The registries for mmclad's parts and its users'. docs/mmdetection.md lists what is in them."""
+"""The registries for mmclad's parts and its users'. docs/extending.md says what goes in them."""
 
 from collections.abc import Mapping
 from typing import Any

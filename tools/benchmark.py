@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Measures the figures in docs/performance.md, on data that it generates. Needs Linux."""
+"""Measures the figures in docs/results.md, on data that it generates. Needs Linux."""
 
 import json
 import sys

@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Keeps each measured run as a row of results/*.csv, and makes the docs' tables from those rows.
 
-docs/development.md describes the comment that stands above each such table.
+docs/extending.md describes the comment that stands above each such table.
 """
 
 import csv

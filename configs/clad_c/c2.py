@@ -1,4 +1,4 @@
-# The second-placed entry. docs/classification.md says which settings are ours.
+# The second-placed entry. docs/clad.md says which settings are ours.
 _base_ = ['../_base_/scenarios/clad_c.py', '../_base_/models/classifier_r50.py', '../_base_/schedules/online_c2.py']
 
 methods = [

@@ -1,4 +1,4 @@
-# For a stock MMEngine Runner: a detector that knows the day learns the night. docs/mmdetection.md explains each part.
+# For a stock MMEngine Runner: a detector that knows the day learns the night. docs/training.md explains each part.
 _base_ = 'mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py'  # your own config goes here
 custom_imports = dict(imports=['mmclad.components'])
 

@@ -20,7 +20,7 @@ from mmclad.errors import InputError, MmcladError
 
 _PACKAGES = ('mmclad', 'torch', 'torchvision', 'numpy', 'cv2', 'mmengine', 'mmcv', 'mmdet', 'timm')
 _ADVICE = 'docs/install.md has versions that work together.'
-_GPU_ADVICE = 'docs/gpus.md says what to switch off.'
+_GPU_ADVICE = 'docs/training.md says what to switch off.'
 
 
 def declare_doctor(parser: ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Sets this process up for MMDetection, and puts it back afterwards. docs/commands.md lists what stays changed."""
+"""Sets this process up for MMDetection, and puts it back afterwards. docs/reference.md lists what stays changed."""
 
 import io
 import logging

@@ -1,6 +1,6 @@
 """The figures that sum up a matrix of scores, the scores taken during training, and a stream.
 
-docs/scores.md defines them. Those of the scores during training follow De Lange et al. (arXiv 2205.13452).
+docs/reference.md defines them. Those of the scores during training follow De Lange et al. (arXiv 2205.13452).
 """
 
 from collections.abc import Sequence

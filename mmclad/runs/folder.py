@@ -53,7 +53,7 @@ class RunRecord:
 
 
 class RunFolder:
-    """Knows where each file of a run is. docs/runs.md describes them."""
+    """Knows where each file of a run is. docs/reference.md describes them."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = portable_path(os.fspath(path))

@@ -1,4 +1,4 @@
-# CLAD-C: six drives of SODA10M as one stream of crops. docs/classification.md has the protocol.
+# CLAD-C: six drives of SODA10M as one stream of crops. docs/clad.md has the protocol.
 _train = dict(ann_file='SSLAD-2D/labeled/annotations/instance_train.json', img_dir='SSLAD-2D/labeled/train')
 _val = dict(ann_file='SSLAD-2D/labeled/annotations/instance_val.json', img_dir='SSLAD-2D/labeled/val')
 _test = dict(ann_file='SSLAD-2D/labeled/annotations/instance_test.json', img_dir='SSLAD-2D/labeled/test')

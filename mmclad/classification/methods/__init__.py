@@ -1,4 +1,4 @@
-"""The parts that online methods are made of. docs/classification.md describes them."""
+"""The parts that online methods are made of. docs/clad.md describes them."""
 
 from mmclad.classification.methods.base import Sample, Step, StreamBatch, StreamMethod, StreamRun
 
