@@ -236,21 +236,25 @@ def gate(
     thresholds: str | None = None,
     **reading: Unpack[Reading],
 ) -> Gate:
-    """Judge a new model against an old one, on each domain's labels. Given one update, judge that again."""
-    from mmclad.deploy.gating import judge_again, judge_pair
+    """Judge a new model against an old one, on each domain's labels.
+
+    An update is judged again, and keeps that verdict, if it is given alone, or after its parent with no ``data``.
+    """
+    from mmclad.deploy.gating import is_built_on, judge_again, judge_pair, parent_of
     from mmclad.deploy.run import Run, open_model
 
-    first = open_model(old)
+    after = open_model(old if new is None else new)
+    before = parent_of(after) if new is None else open_model(old)
     options = _gate_options(max_drop, max_precision_drop, max_recall_drop, thresholds)
-    domains = first.results.rows[-1:] if isinstance(first, Run) and new is None else ['data']
-    labels = {
-        name: _labels(path, name, None, None, reading) for name, path in _by_domain(data, domains, '--data').items()
-    }
-    if new is not None:
-        return judge_pair(first, open_model(new), options, labels).as_json()
-    if not isinstance(first, Run):
-        raise InputError(f'{first.name} is no update, so give the model to judge after it: mmclad gate OLD NEW.')
-    return judge_again(Run(first.path), options, labels).as_json()
+
+    def labels_by_domain(usual_name: str) -> dict[str, 'Labels']:
+        paths = _by_domain(data, [usual_name], '--data')
+        return {name: _labels(path, name, None, None, reading) for name, path in paths.items()}
+
+    if new is None or (not data and is_built_on(after, before)):
+        update = Run(after.name)  # not the caller's object, whose files are about to change
+        return judge_again(update, Run(before.name), options, labels_by_domain(update.results.rows[-1])).as_json()
+    return judge_pair(before, after, options, labels_by_domain('data')).as_json()
 
 
 @_job

@@ -13,8 +13,10 @@ import torch
 from mmengine.config import Config
 from torch.utils._pytree import tree_leaves
 
+from mmclad.cli.flags import drops
 from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.schema import as_list
+from mmclad.gate.limits import AP, FLAGS, PRECISION, RECALL, set_limits
 
 REPOSITORY = Path(__file__).parents[1]
 SHARED_DATA = REPOSITORY.parent / 'shared' / 'data'
@@ -135,6 +137,12 @@ def checkpoints(run):
     """The (task, step) of each checkpoint, oldest first."""
     names = sorted(path.name.split('-') for path in (run / 'checkpoints').glob('*.pth'))
     return [(int(task.removeprefix('task')), int(step.removeprefix('step'))) for task, step, _ in names]
+
+
+def limits_of(texts, classes, precision=(), recall=(), inherited=None):
+    """The gate's limits, from the words of its three flags."""
+    words = {AP: texts, PRECISION: precision, RECALL: recall}
+    return set_limits({measure: drops(words[measure], FLAGS[measure]) for measure in words}, classes, inherited)
 
 
 def shrunk(model):

@@ -195,7 +195,9 @@ class Video:
 
     def _still(self, number: int, seconds: float, picture: av.VideoFrame) -> Still:
         width = max(round(picture.width * self._pixel_shape), 1)
-        pixels = picture.to_ndarray(width=width, height=picture.height, format='bgr24', interpolation='BICUBIC')
+        # PyAV keeps its converter. With threads of its own, that would hang any process that is forked later.
+        bgr = picture.reformat(width, picture.height, 'bgr24', interpolation='BICUBIC', threads=1)
+        pixels = bgr.to_ndarray()
         upright = np.ascontiguousarray(np.rot90(pixels, round(picture.rotation / 90)))
         return Still(f'{self.stem}_{number:06}.jpg', self.path, number, round(seconds, 3), upright)
 

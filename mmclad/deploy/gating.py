@@ -64,24 +64,19 @@ def run_update(parent: Run, experiment: Experiment, options: GateOptions, launch
     if not finished:
         checks = check_sets_with_images(parent, experiment.settings, adds_images=True, is_quiet=True)
         old_footage = {check.name: check.frames for check in checks if check.is_labelled}
-        check_measurable(Limits.from_json(gate.limits), old_footage, parent.classes)
+        check_measurable(Limits.from_json(gate.limits), old_footage, parent.classes, '--check-data')
     if not begun:
         gate.model_labelled = model_labelled(parent, given)
     experiment = _changed(experiment, lambda config: config.update(gate=ConfigDict(gate.model_dump())))
     from mmclad import jobs  # only now, so that a mistake shows before torch has loaded
 
     if jobs.train(experiment, launcher, resume, writes_report=False):
-        _judge_update(Run(folder.path), parent, given, gate, late)
+        _judge_update(Run(folder.path), parent, given, gate, late, '--check-data')
 
 
-def judge_again(update: Run, options: GateOptions, labels: Mapping[str, Labels]) -> Verdict:
+def judge_again(update: Run, parent: Run, options: GateOptions, labels: Mapping[str, Labels]) -> Verdict:
     """Judge a finished update by other limits, or on further ``labels`` of its domains. Nothing is trained."""
-    if not update.is_update:
-        raise InputError(f'{update.path} is no update, so it has no parent. Give two models: mmclad gate OLD NEW.')
     settings = update.settings
-    parent = Run(str(settings.parent))
-    if parent.record.id != update.record.parent:
-        raise InputError(f'{parent.path} is no longer the run that {update.path} was built on. Restore it.')
     gate = _gate_spec(update.classes, options, parent, settings, update)
     given = settings.model_copy(deep=True)
     given.check.data = {name: part.as_setting(str(part.data)) for name, part in labels.items()}
@@ -89,7 +84,26 @@ def judge_again(update: Run, options: GateOptions, labels: Mapping[str, Labels])
         reading = part.scenario(update.classes, settings.scenario.class_map)
         keys = dict(keep_empty=None, reviewed=None) | reading
         given.scenario = given.scenario.model_copy(update={key: keys[key] for key in _READING_KEYS})
-    return _judge_update(update, parent, given, gate, _LateLabels.of(given, settings, parent, is_finished=True))
+    late = _LateLabels.of(given, settings, parent, is_finished=True)
+    return _judge_update(update, parent, given, gate, late, '--data')
+
+
+def parent_of(update: Model) -> Run:
+    """The run that an update was built on, where that was then."""
+    if not (isinstance(update, Run) and update.is_update):
+        raise InputError(f'{update.name} is no update, so give the model to judge after it: mmclad gate OLD NEW.')
+    folder = RunFolder(str(update.settings.parent))
+    if not (folder.is_finished and folder.read_record().id == update.record.parent):
+        raise InputError(
+            f'The run that {update.name} was built on is no longer in {folder.path}. Say where it is: '
+            f'mmclad gate PARENT {update.name}.'
+        )
+    return Run(folder.path)
+
+
+def is_built_on(new: Model, old: Model) -> bool:
+    """Whether one model is an update of the other."""
+    return isinstance(new, Run) and isinstance(old, Run) and new.record.parent == old.record.id
 
 
 def judge_pair(old: Model, new: Model, options: GateOptions, labels: Mapping[str, Labels]) -> Verdict:
@@ -99,10 +113,11 @@ def judge_pair(old: Model, new: Model, options: GateOptions, labels: Mapping[str
     classes = old.classes
     to_old = _shared_labels(old, new)
     limits = set_limits(options.drops, classes)
-    rule = ThresholdRule.parse(options.thresholds or BEST_F1)
+    shipped_rules = (model.shipped['threshold_rule'] for model in (old, new) if model.shipped)
+    rule = ThresholdRule.parse(options.thresholds or next(shipped_rules, BEST_F1))
     trained = Fingerprints.join([old.trained_on, new.trained_on])
     splits = [unseen_split(given_split(old, part)[1], trained) for part in labels.values()]
-    check_measurable(limits, {split.task: split.frames for split in splits}, classes)
+    check_measurable(limits, {split.task: split.frames for split in splits}, classes, '--data')
     before = predict_splits(old, splits)
     after = [replace(part, found=_relabelled(part.found, to_old)) for part in predict_splits(new, splits)]
     evidence = []
@@ -147,10 +162,11 @@ def _shipped_thresholds(
     rule: ThresholdRule,
 ) -> ChosenThresholds:
     """A run's or an export's own thresholds, by the names of ``classes``. Another model's are chosen on the labels."""
-    if not (isinstance(model, Run) or model.shipped):
+    if not (isinstance(model, Run) or (model.shipped and model.shipped['threshold_rule'] == str(rule))):
         chosen = thresholds_on(found, classes, spec, rule)
-        return replace(chosen, notes=[f'{model.name} has none, so they are chosen on these labels.', *chosen.notes])
-    own = model.thresholds(str(rule) if isinstance(model, Run) else None)
+        note = f'{model.name} has none by this rule, so they are chosen on these labels.'
+        return replace(chosen, notes=[note, *chosen.notes])
+    own = model.thresholds(str(rule))
     named = {classes[label]: score for label, score in zip(labels.tolist(), own.values(), strict=True) if label >= 0}
     return ChosenThresholds(str(rule), dict.fromkeys(classes) | named, [])
 
@@ -237,7 +253,9 @@ def _changed(experiment: Experiment, change: Callable[[ConfigDict], None]) -> Ex
     return experiment_of(config, RunFolder(experiment.settings.work_dir).config)
 
 
-def _judge_update(update: Run, parent: Run, given: Settings, gate: GateSpec, late: _LateLabels | None) -> Verdict:
+def _judge_update(
+    update: Run, parent: Run, given: Settings, gate: GateSpec, late: _LateLabels | None, data_flag: str
+) -> Verdict:
     """Store an update's verdict, and its report."""
     limits = Limits.from_json(gate.limits)
     rule = ThresholdRule.parse(gate.thresholds)
@@ -245,7 +263,7 @@ def _judge_update(update: Run, parent: Run, given: Settings, gate: GateSpec, lat
         supplied = late.judged(update, parent, given.model_copy(update=dict(gate=gate))) if late else []
         evidence = stored_evidence(update, [part.evidence for part in supplied])
         old = {part.domain: part for part in evidence if part.footage == OLD and part.is_labelled}
-        check_measurable(limits, {domain: part.frames for domain, part in old.items()}, parent.classes)
+        check_measurable(limits, {domain: part.frames for domain, part in old.items()}, parent.classes, data_flag)
         for part in supplied:
             part.store(update, given)
             update = Run(update.path)  # its check sets have changed

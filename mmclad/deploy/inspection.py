@@ -24,8 +24,7 @@ from mmclad.deploy.labels import Labels
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path
 from mmclad.files.outputs import Output
-from mmclad.results import Cell
-from mmclad.results import Inspection
+from mmclad.results import Cell, Inspection
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.run import FinishedRun
 

@@ -112,16 +112,19 @@ def set_limits(drops: Drops, classes: Sequence[str], inherited: Limits | None = 
     return Limits(DEFAULT_MAX_DROP if domain is None else domain, guarded, list(guards.values()), domain is not None)
 
 
-def check_measurable(limits: Limits, old_footage: Mapping[str, Sequence[Frame]], old_classes: Sequence[str]) -> None:
+def check_measurable(
+    limits: Limits, old_footage: Mapping[str, Sequence[Frame]], old_classes: Sequence[str], data_flag: str
+) -> None:
     """Refuse unless each labelled old domain has a box, and some old domain has a box of each guarded class and slice.
 
     The new footage does not count, since it cannot show what the model has lost. Nor can a new class lose anything.
+    ``data_flag`` is the command's flag for further labels.
     """
     for domain, frames in old_footage.items():
         if not box_counts(frames, len(old_classes)).any():
             raise InputError(
                 f'No check image of "{domain}" has a box, so the gate cannot tell what is lost there. Supply labelled '
-                f'images that the model never trained on, with --check-data {domain}=PATH.'
+                f'images that the model never trained on, with {data_flag} {domain}=PATH.'
             )
     frames = [frame for frames in old_footage.values() for frame in frames]
     index = AttributeIndex(frames)
@@ -137,7 +140,7 @@ def check_measurable(limits: Limits, old_footage: Mapping[str, Sequence[Frame]],
             raise InputError(
                 f'{flag} guards {names}, which cannot be measured: no check image of {listing(old_footage)} has such '
                 f'a box. {"".join(dict.fromkeys(_causes(missing, frames, index)))}Supply labelled images that have '
-                f'{names} and that the model never trained on, with --check-data {next(iter(old_footage))}=PATH, or '
+                f'{names} and that the model never trained on, with {data_flag} {next(iter(old_footage))}=PATH, or '
                 'leave that limit out.'
             )
 

@@ -290,7 +290,7 @@ _RESERVATIONS: dict[str, tuple[str, Callable[[GateLine], str]]] = dict(
         lambda line: f'{line.label} by {line.drop:.1f}',
     ),
     not_measured=(
-        'Not measured, since no check image has a box of them: {}. Supply images with --check-data or --val-data.',
+        'Not measured, since no check image has a box of them: {}.',
         lambda line: line.label or 'any class',
     ),
     too_few_boxes=(
@@ -302,7 +302,7 @@ _RESERVATIONS: dict[str, tuple[str, Callable[[GateLine], str]]] = dict(
         lambda line: line.label or 'the mean',
     ),
     without_labels=(
-        'Judged without labels, by what the earlier models found: {}. Supply labelled images with --check-data.',
+        'Judged without labels, by what the earlier models found: {}.',
         lambda line: f'{line.boxes} confident boxes',
     ),
 )
@@ -327,6 +327,8 @@ def verdict_notes(verdict: Verdict) -> list[str]:
     for kind, lines in verdict.reservations.items():
         sentence, label = _RESERVATIONS[kind]
         notes += [sentence.format(_by_place(lines, label))] if lines else []
+    if verdict.is_update and (verdict.reservations['not_measured'] or verdict.reservations['without_labels']):
+        notes.append('To judge the update on further labels, run: mmclad gate RUN --data DOMAIN=PATH.')
     if verdict.maybe_trained_on:
         notes.append(
             f'The check images of {", ".join(verdict.maybe_trained_on)} may have been trained on, so their scores may '

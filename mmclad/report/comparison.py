@@ -24,7 +24,7 @@ from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.summary import STABILITY_FIGURES, mean_of_defined
 from mmclad.files import read_bytes
 from mmclad.report.runs import Resampled, Variant, check_comparable, group, resampled
-from mmclad.report.tables import caption, interval_text, table
+from mmclad.report.tables import caption, interval_text, shown_figures, table
 from mmclad.results import Differences
 from mmclad.runs.run import FinishedRun
 
@@ -230,7 +230,8 @@ def _summary_table(
 ) -> Comparison:
     summaries = [[run.results['summary'] for run in variant.runs] for variant in variants]
     measured = {name for by_seed in summaries for summary in by_seed for name in summary}
-    figures = [*_FIGURES[track], *(name for name in STABILITY_FIGURES if name in measured)]
+    shown = shown_figures(variants[0].runs[0].results, dict.fromkeys(_FIGURES[track]))
+    figures = [*shown, *(name for name in STABILITY_FIGURES if name in measured)]
     entries = [
         [Entry.of([summary.get(name) for summary in by_seed], by_name.get(name)) for name in figures]
         for by_seed, by_name in zip(summaries, gaps, strict=True)

@@ -13,23 +13,31 @@ from mmclad.evaluation.summary import FIGURES, STABILITY_FIGURES
 from mmclad.results import Cell, Differences
 
 # Figures of the benchmark and its papers, which would only puzzle someone who brings their own data.
-_CHALLENGE_FIGURES = ('challenge', 'anytime', 'bwt', 'fwt')
+_BENCHMARK_FIGURES = ('challenge', 'anytime', 'bwt', 'fwt')
 _SODA10M_CLASSES = {'pedestrian', 'cyclist', 'car', 'truck', 'tram', 'tricycle'}
+# The packaged scenarios that follow CLAD-D's protocol on other images.
+_STAND_INS = ('BDD100K', 'BDD100K sample')
 
 
 def entered_challenge(results: Mapping[str, Any]) -> bool:
     """Whether these are the results of a config's run on SODA10M's classes, or by the challenge's metric."""
-    run = results['run']
-    if 'data' in results or run['parent'] or run['imported'] or run['public_model']:
-        return False
     has_its_classes = set(map(normalize_name, results['classes'])) == _SODA10M_CLASSES
-    return results['track'] == 'classification' or has_its_classes or results['metric'] == 'challenge'
+    is_its_task = results['track'] == 'classification' or has_its_classes or results['metric'] == 'challenge'
+    return is_its_task and _is_of_a_config(results)
 
 
 def shown_figures(results: Mapping[str, Any], figures: Mapping[str, Any]) -> dict[str, Any]:
     """Those of some figures that mean something for the run with these results."""
-    hidden = () if entered_challenge(results) else _CHALLENGE_FIGURES
+    if entered_challenge(results):
+        return dict(figures)
+    is_stand_in = results['origin'] in _STAND_INS and _is_of_a_config(results)
+    hidden = ('challenge',) if is_stand_in else _BENCHMARK_FIGURES
     return {name: value for name, value in figures.items() if name not in hidden or name == results['metric']}
+
+
+def _is_of_a_config(results: Mapping[str, Any]) -> bool:
+    run = results['run']
+    return not ('data' in results or run['parent'] or run['imported'] or run['public_model'])
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Cell]], text_columns: int = 1) -> str:

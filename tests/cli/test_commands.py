@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 import pytest
-from mmclad.cli.train import run as train_command
 from support import QUICK, REPOSITORY, annotations, edit, finish, python, read, start, start_mmclad, train_arguments
+
+from mmclad.cli.training import run_train
 
 
 def test_inspect_counts_images_and_boxes(mmclad, scenes):
@@ -100,7 +101,7 @@ def test_the_train_script_is_the_train_command(scenes, finished_run, tmp_path):
 
 
 def test_the_demo_learns_and_forgets_less_with_methods(mmclad, monkeypatch, tmp_path):
-    monkeypatch.setattr('mmclad.cli.train.run', partial(train_command, **{'scenario.order': ['city', 'night']}))
+    monkeypatch.setattr('mmclad.cli.demo.run_train', partial(run_train, options={'scenario.order': ['city', 'night']}))
     done = mmclad('demo', '--work-dir', tmp_path)
     results = read(tmp_path / 'finetune' / 'results.json')
     assert min(np.diagonal(results['matrix'])) >= 50

@@ -11,12 +11,11 @@ from mmdet.registry import MODELS
 from mmengine.registry import init_default_scope
 from support import REPOSITORY, annotations, edit, read, train_arguments
 
+from mmclad.api import load_run
 from mmclad.cli import main
 from mmclad.config.experiment import read_config
-from mmclad.deploy import gated_update
-from mmclad.gate.clearance import clear
+from mmclad.deploy import gating
 from mmclad.report import page
-from mmclad.runs.folder import RunFolder
 
 PERSON, GUARD = 1, 'Pedestrian=100'  # its category id, and a limit that names it
 SHORT = ['--cfg-options', 'train_cfg.max_iters=1']
@@ -173,10 +172,9 @@ def test_a_domain_without_any_check_box_is_refused(refused, blind, night, tmp_pa
 
 def test_an_update_that_dies_before_its_gate_has_no_verdict(mmclad, blind, night, city, updated, tmp_path, monkeypatch):
     run = shutil.copytree(updated, tmp_path / 'run')
-    for path in (run / 'results.json', *sorted((run / 'checkpoints').glob('*.pth'))[-1:]):
-        path.unlink()  # so that the update is scored again, beside an earlier verdict
+    (run / 'results.json').unlink()  # so that the update is made again, beside an earlier verdict
     with monkeypatch.context() as patch:
-        patch.setattr(gated_update, 'judge', Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(gating, 'judge', Mock(side_effect=KeyboardInterrupt))
         assert mmclad(*update(blind, night, run, '--resume')).status == 130
     assert [(run / name).exists() for name in ('results.json', 'gate.json', 'report.html')] == [True, False, False]
     assert mmclad('report', run, '--out', tmp_path / 'page.html').status == 0
@@ -209,7 +207,7 @@ def test_nothing_is_built_on_a_failed_update_unless_that_is_forced(mmclad, updat
     done = mmclad(*update(run, city, tmp_path / 'next', '--force', name='town'))
     assert (done.status, 'overruled by --force' in done.err) == (0, True)
     shutil.rmtree(run)
-    lineage = clear(RunFolder(tmp_path / 'next'), force=False).lineage
+    lineage = load_run(tmp_path / 'next').lineage
     assert [(entry['verdict'], entry['forced']) for entry in lineage] == [
         ('passed with reservations', True),
         ('failed', False),

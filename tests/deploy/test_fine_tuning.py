@@ -35,6 +35,7 @@ from mmclad.deploy.shortfall import shortfall
 from mmclad.errors import InputError
 from mmclad.models.weights import locate
 from mmclad.runs.folder import RunFolder
+from mmclad.runs.run import FinishedRun
 
 SHORT = ['--cfg-options', 'train_cfg.max_epochs=2']
 PROBED = [*SHORT, "custom_hooks=[{'type': 'Probe'}]", 'custom_imports.imports=[probes]']
@@ -202,9 +203,14 @@ def test_the_size_is_the_one_that_transformers_reads(hub, name, content):
     assert open_public_model(str(hub.folder)).size == (theirs['longest_edge'], theirs['shortest_edge']) == (80, 48)
 
 
+@pytest.fixture(scope='module')
+def yolos(tmp_path_factory):
+    return save_model('yolos', tmp_path_factory.mktemp('yolos'))
+
+
 @pytest.mark.parametrize('shape', [(72, 128), (128, 72), (37, 124), (100, 100), (50, 75), (90, 120), (200, 61)])
-def test_yolos_gets_the_size_that_its_processor_gives(shape):
-    model = PublicModel(dict(type='HubDetector', architecture=dict(model_type='yolos')), '', [], (133, 80), True)
+def test_yolos_gets_the_size_that_its_processor_gives(yolos, shape):
+    model = open_public_model(str(yolos))
     frame = Frame(1, Path(), shape[::-1], {}, np.zeros((0, 4)), np.zeros(0), np.zeros(0))
     resize = recipe(model, [frame], Machine(has_gpu=False, has_bfloat16=False), size=(133, 80)).test_pipeline[1]
     image = np.zeros((*shape, 3), np.uint8)
@@ -381,10 +387,9 @@ def test_a_run_that_learned_next_to_nothing_says_so_first_and_why(detr, day, tmp
         assert cause in done.out
     assert 'random weights' not in done.out
 
-    experiment, results = RunFolder(tmp_path / 'run').read_experiment(), read(tmp_path / 'run/results.json')
-    results['scores'][0][0]['mAP50'] = 40  # its classes have too few held-out boxes to be judged alone
-    experiment.settings.work_dir = str(tmp_path / 'run')
-    assert shortfall(experiment, results) is None
+    run = FinishedRun(tmp_path / 'run')
+    run.results['scores'][0][0]['mAP50'] = 40  # its classes have too few held-out boxes to be judged alone
+    assert shortfall(run) is None
 
 
 @pytest.mark.parametrize('source', ['model', 'config'])

@@ -26,7 +26,7 @@ from mmclad.methods import Method
 from mmclad.models.weights import read_weights
 from mmclad.registry import METHODS
 
-TUTORIAL = (REPOSITORY / 'docs' / 'updating.md').read_text()
+TUTORIAL = (REPOSITORY / 'docs' / 'tutorial.md').read_text()
 IMPORT = ['import', 'detector.py', 'detector.pth', '--data', 'day', '--val-data', 'day-val']
 
 

@@ -248,9 +248,9 @@ def test_a_folder_holds_the_files_of_one_run_and_keeps_the_users(desk, mmclad, r
 
 
 def test_onnxruntime_writes_no_device_id(tmp_path):
-    code = 'import os; os.environ.pop("ORT_DISABLE_TELEMETRY", 0); import mmclad.deploy.onnx, onnxruntime'
+    code = 'import os; os.environ.pop("ORT_DISABLE_TELEMETRY", 0); import mmclad.deploy.onnx.model, onnxruntime'
     python(code, HOME=tmp_path, XDG_CACHE_HOME=tmp_path)
-    assert not list(tmp_path.iterdir())
+    assert {path.name for path in tmp_path.iterdir()} <= {'YAPF'}  # MMEngine's formatter keeps its grammar there
 
 
 def test_mistakes_are_refused(desk, without_images, refused, monkeypatch, tmp_path):

@@ -11,18 +11,17 @@ import cv2
 import numpy as np
 import pytest
 from footage import export_footage
-from mmclad.deploy.selection.survey import KnownImages
 from pycocotools.coco import COCO
 from support import edit, read, train_arguments, write
 from videos import write_video
 
-from mmclad.api import load_run
+from mmclad.api import Run, load_run
 from mmclad.cli import main
 from mmclad.datasets.footage import Footage, spool_footage
 from mmclad.datasets.formats.discovery import label_sets, read_labels
 from mmclad.datasets.formats.pre_labels import without_unreviewed
 from mmclad.deploy import predict
-from mmclad.runs.folder import RunFolder
+from mmclad.deploy.survey import KnownImages
 
 
 @pytest.fixture(scope='module')
@@ -97,7 +96,7 @@ def test_night_is_new_and_unseen_city_is_not(mmclad, desk, tmp_path):
 
 def test_a_run_without_images_looks_for_its_data_or_is_supplied_with_some(mmclad, desk, tmp_path):
     run = shutil.copytree(desk / 'run', tmp_path / 'run', ignore=shutil.ignore_patterns('images'))
-    assert len(KnownImages.of(RunFolder(run), {}, tmp_path).by_domain['city']) == 7
+    assert len(KnownImages.of(load_run(run), {}, tmp_path).by_domain['city']) == 7
     config = (run / 'config.json').read_text()
     (run / 'config.json').write_text(config.replace('"city"', '"later"'))  # as an update, which names only its own data
     arguments = ['select', run, desk / 'night', '--count', 2, '--json']
@@ -130,8 +129,7 @@ def test_pre_labels_and_pictures_go_by_each_classs_threshold(mmclad, desk, tmp_p
     commonest = Counter(name for name, _ in boxes).most_common(1)[0][0]
     scores = sorted({score for name, score in boxes if name == commonest})
     thresholds = dict.fromkeys(classes) | {commonest: (scores[0] + scores[-1]) / 2}
-    for module in ('thresholds', 'selection.job'):
-        monkeypatch.setattr(f'mmclad.deploy.{module}.class_thresholds', lambda *_: thresholds)
+    monkeypatch.setattr(Run, 'thresholds', lambda *_: thresholds)
     assert mmclad('select', desk / 'run', desk / 'night drive.avi', '--count', 6, '--out', tmp_path).status == 0
     kept = [score for name, score in boxes if score >= (thresholds[name] or 0.5)]
     assert [box['score'] for box in read(tmp_path / 'annotations.json')['annotations']] == kept

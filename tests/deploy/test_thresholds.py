@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from support import REPOSITORY, annotations, edit, read, train_arguments
 
-from mmclad.api import load_run
+from mmclad.api import Run, load_run
 from mmclad.cli import main
-from mmclad.deploy import predict, thresholds
+from mmclad.deploy import thresholds
 from mmclad.evaluation.matching import ClassMatches
 from mmclad.evaluation.operating_points import ThresholdRule
 
@@ -28,9 +28,9 @@ def released(tmp_path, monkeypatch):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The images of each pass that a predictor makes."""
-    seen, call = [], predict.Predictor.__call__
-    monkeypatch.setattr(predict.Predictor, '__call__', lambda self, paths: seen.append(paths) or call(self, paths))
+    """The images of each pass that a run makes."""
+    seen, detect = [], Run.detect
+    monkeypatch.setattr(Run, 'detect', lambda self, paths, *rest: seen.append(paths) or detect(self, paths, *rest))
     return seen
 
 
@@ -82,18 +82,18 @@ def test_the_test_split_is_a_last_resort_also_for_an_update(mmclad, scenes, tmp_
     assert sum(part['boxes'] for part in slices.values()) == sum(len(image['boxes']) for image in images)
 
 
-def test_a_released_run_says_that_it_has_no_attributes(mmclad, refused, released):
-    assert 'earlier release' in refused('test', 'imported', '--by', 'period')
+def test_a_run_of_format_1_has_no_attributes(mmclad, refused, released):
+    assert 'No scored image has the attribute' in refused('test', 'imported', '--by', 'period')
     assert list(json.loads(mmclad('test', 'imported', '--by', 'size', '--json').out)['slices']) == ['size']
     assert mmclad('report', 'imported').status == 0
-    assert 'stored by an earlier release' in Path('report.html').read_text()
+    assert 'attributes not stored' not in Path('report.html').read_text()
     assert 'needs a detector' in refused('test', 'stream', '--by', 'size')
 
     update = ['update', 'imported', *LABELS, '--name', 'later', '--work-dir', 'new', '--limit', 4, '--max-drop', 100]
-    assert 'earlier release' in refused(*update, '@period:daytime=100')
+    assert 'cannot be measured' in refused(*update, '@period:daytime=100')
     assert not Path('new').exists()
     assert mmclad(*update).status == 0
-    assert 'Images of base were stored by an earlier release' in mmclad('test', 'new', '--by', 'period').err
+    assert 'The images of base have no attributes' in mmclad('test', 'new', '--by', 'period').err
 
 
 def test_a_released_run_compares_with_a_new_one_on_the_same_images(mmclad, refused, released):

@@ -160,7 +160,7 @@ def test_mistakes_are_refused_before_training(refused, scenes, parent, night, tm
     assert 'Add MeanTeacher' in refused(*update(parent, new, '--unlabelled', video, '--cfg-options', 'methods=[]'))
     first = f'scenario.tasks.0.unlabelled={dict(footage=str(video), with_labels=False)}'
     assert 'needs labels' in refused(*train_arguments(scenes, new, '--cfg-options', first))
-    assert not (new / 'checkpoints').exists()
+    assert not list(new.rglob('*.pth'))
 
 
 def test_the_demo_goes_through_the_loop(mmclad, monkeypatch, tmp_path):
@@ -168,7 +168,7 @@ def test_the_demo_goes_through_the_loop(mmclad, monkeypatch, tmp_path):
         return run_command([*words, '--limit', '6'] if words[0] in ('train', 'update') else words)
 
     for name, value in dict(run_command=briefly, _FRAMES=10, _PICKS=3).items():
-        monkeypatch.setattr(f'mmclad.cli.demo_loop.{name}', value)
+        monkeypatch.setattr(f'mmclad.cli.demo.{name}', value)
     done = mmclad('demo', '--loop', '--work-dir', tmp_path)
     assert done.status == 0, done.err
     assert re.findall(r'^\$ mmclad (\w+)', done.out, re.MULTILINE) == ['train', 'select', 'update', 'test']

@@ -14,13 +14,12 @@ from mmclad.cli import main
 
 @pytest.fixture(scope='module')
 def parent(scenes, tmp_path_factory):
-    """Moved after training, and without its data or its checkpoints."""
+    """Moved after training, and without its data."""
     root = tmp_path_factory.mktemp('parent')
     data = shutil.copytree(scenes, root / 'data')
     options = ['scenario.order=[city,highway]', 'methods.0.capacity=12', 'check.size=4']
     assert main(train_arguments(data, root / 'run', '--cfg-options', *options, config=ALL_METHODS)) == 0
     shutil.rmtree(data)
-    shutil.rmtree(root / 'run' / 'checkpoints')
     return (root / 'run').rename(root / 'moved')
 
 

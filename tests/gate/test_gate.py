@@ -4,16 +4,17 @@ import re
 from dataclasses import replace
 
 import pytest
-from support import edit, read, write
+from support import edit, limits_of, read, write
 
 from mmclad.config.schema import EvaluationSpec
-from mmclad.gate.clearance import GateFailed, enforce
+from mmclad.errors import GateFailed
+from mmclad.gate.clearance import clear
 from mmclad.gate.evidence import stored_evidence
 from mmclad.gate.judging import judge
-from mmclad.gate.limits import parse_limits
 from mmclad.gate.verdict import headline, read_verdict, write_verdict
 from mmclad.report.verdicts import verdict_text
 from mmclad.runs.folder import RunFolder
+from mmclad.runs.run import FinishedRun
 
 CLASSES = ['car', 'person']
 
@@ -29,21 +30,24 @@ def verdict_for(tmp_path, learned, parent, now, *max_drop, images=200, objects=N
             for image in range(count)
         ]
 
-    spec = EvaluationSpec(interpolation='voc').model_dump()
-    write(folder.results, dict(spec, format=1, classes=CLASSES, columns=['day'], known=1))
+    spec = EvaluationSpec(interpolation='voc')
+    write(folder.results, dict(spec.model_dump(), format=1, classes=CLASSES, columns=['day'], known=1, run={}))
     truth = dict(
         images=[dict(id=image) for image in range(images)],
         annotations=boxes(objects or [images] * 2) + boxes(crowds, iscrowd=1),
         categories=[dict(id=label, name=name) for label, name in enumerate(CLASSES)],
     )
     write(folder.truth_file(0), truth)
-    write(folder.check_file(0), dict(provenance=dict(classes=CLASSES)))
+    write(
+        folder.check_file(0),
+        dict(format=3, name='day', rounds=1, has_images=True, images=[], provenance=dict(classes=CLASSES)),
+    )
     write(folder.learned_file(0), dict(images=old or images, annotations=boxes(learned, score=1)))
     write(folder.predictions_file(0, 0), boxes(parent, score=1))
     write(folder.predictions_file(1, 0), boxes(now, score=1))
-    verdict = judge(stored_evidence(folder), folder.read_results(), parse_limits(max_drop, CLASSES))
+    verdict = judge(stored_evidence(FinishedRun(tmp_path)), CLASSES, spec, limits_of(max_drop, CLASSES))
     write_verdict(folder, verdict)
-    assert read_verdict(folder) == verdict
+    assert read_verdict(FinishedRun(tmp_path)) == verdict
     return verdict
 
 
@@ -64,7 +68,7 @@ def test_small_losses_cannot_add_up(tmp_path):
     assert (whole.since_parent.difference, whole.since_learned.difference) == pytest.approx((-1.5, -3))
     assert not read(tmp_path / 'gate.json')['passed']
     with pytest.raises(GateFailed, match='day fell'):
-        enforce(verdict, RunFolder(tmp_path))
+        clear(FinishedRun(tmp_path), force=False)
     assert verdict_for(tmp_path, (100, 100), (97, 97), (94, 94), '3.5').passed
 
 
@@ -118,9 +122,9 @@ def test_the_new_domain_is_judged_too_and_named_first(tmp_path, now, new_domain,
 
 
 def test_limits_are_inherited_until_a_flag_changes_them():
-    first = parse_limits(['1.5', 'person=0.5', 'car@small=3'], CLASSES, recall=['4'])
-    assert parse_limits([], CLASSES, inherited=first) == first
-    later = parse_limits(['person=2'], CLASSES, precision=['car=1'], inherited=first)
+    first = limits_of(['1.5', 'person=0.5', 'car@small=3'], CLASSES, recall=['4'])
+    assert limits_of([], CLASSES, inherited=first) == first
+    later = limits_of(['person=2'], CLASSES, precision=['car=1'], inherited=first)
     assert later.as_flags() == '--max-drop 1.5 person=2 car@small=3 --max-recall-drop 4 --max-precision-drop car=1'
 
 
@@ -149,7 +153,7 @@ def test_format_1_is_read_with_what_it_left_unsaid(tmp_path):
     released = {key: read(tmp_path / 'gate.json')[key] for key in ('passed', 'metric', 'max_drop', 'lines')}
     write(tmp_path / 'gate.json', dict(released, format=1))
     edit(tmp_path / 'gate.json', lambda content: [line.pop('boxes') for line in content['lines']])
-    assert read_verdict(RunFolder(tmp_path)) == replace(verdict, kept_lines=[])
+    assert read_verdict(FinishedRun(tmp_path)) == replace(verdict, kept_lines=[])
 
 
 @pytest.mark.parametrize(

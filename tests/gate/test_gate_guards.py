@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import read, write
+from support import limits_of, read
 
 from mmclad.config.schema import EvaluationSpec
 from mmclad.datasets.frames import Frame
@@ -13,14 +13,14 @@ from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections
 from mmclad.gate.evidence import Evidence
 from mmclad.gate.judging import judge
-from mmclad.gate.limits import check_measurable, parse_limits
-from mmclad.gate.verdict import ChosenThresholds, read_verdict, write_verdict
+from mmclad.gate.limits import check_measurable
+from mmclad.gate.verdict import ChosenThresholds, Verdict, write_verdict
 from mmclad.report.verdicts import verdict_text
 from mmclad.runs.check_sets import Provenance
 from mmclad.runs.folder import RunFolder
 
 CLASSES = ['car', 'person']
-RESULTS = dict(EvaluationSpec(interpolation='voc').model_dump(), format=1, classes=CLASSES)
+SPEC = EvaluationSpec(interpolation='voc')
 BOXES, LABELS = np.array([[0, 0, 50, 50], [100, 0, 10, 10], [200, 0, 99, 99]], float), np.array([0, 1, 1])
 # Each has a medium car, a small person and a large person. It rains in the first quarter.
 FRAMES = [
@@ -39,10 +39,9 @@ def model(scale=1.0, lost_small=0):
 def verdict_for(tmp_path, now, max_drop=(), **limits):
     thresholds = ChosenThresholds('f1', dict(car=None, person=0.45), [])
     evidence = [Evidence('day', 'old', FRAMES, now, model(), model())]
-    verdict = judge(evidence, RESULTS, parse_limits(max_drop, CLASSES, **limits), thresholds)
-    write(tmp_path / 'results.json', RESULTS)
+    verdict = judge(evidence, CLASSES, SPEC, limits_of(max_drop, CLASSES, **limits), thresholds)
     write_verdict(RunFolder(tmp_path), verdict)
-    assert read_verdict(RunFolder(tmp_path)) == verdict
+    assert Verdict.from_json(read(tmp_path / 'gate.json')) == verdict
     return verdict
 
 
@@ -99,15 +98,15 @@ def test_precision_and_recall_can_be_guarded(tmp_path, limits, failed):
     ],
 )
 def test_a_slice_that_cannot_be_measured_is_refused(limits, cause):
-    check_measurable(parse_limits(['car@medium,weather:rainy=1'], CLASSES), dict(day=FRAMES), CLASSES)
+    check_measurable(limits_of(['car@medium,weather:rainy=1'], CLASSES), dict(day=FRAMES), CLASSES, '--data')
     with pytest.raises(InputError, match=cause):
-        check_measurable(parse_limits(classes=CLASSES, **limits), dict(day=FRAMES), CLASSES)
+        check_measurable(limits_of(classes=CLASSES, **limits), dict(day=FRAMES), CLASSES, '--data')
 
 
 def shipped(now, own, evidence=None):
     parents = ChosenThresholds('f1', dict(car=0.45, person=0.45), [])
     evidence = evidence or [Evidence('day', 'old', FRAMES, now, model(), model())]
-    return judge(evidence, RESULTS, parse_limits([], CLASSES), parents, ChosenThresholds('f1', own, []))
+    return judge(evidence, CLASSES, SPEC, limits_of([], CLASSES), parents, ChosenThresholds('f1', own, []))
 
 
 def with_scores(found, label, factor):

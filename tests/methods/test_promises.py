@@ -76,7 +76,7 @@ def damage_newest(run, count):
 @pytest.mark.parametrize(
     'options', [[], ["methods=[{'type':'Adapters'}]"], NEW_CLASSES], ids=['most', 'adapters', 'pseudo-labels']
 )
-def test_every_method_falls_back_past_the_end_of_a_task(mmclad, scenes, tmp_path, options):
+def test_every_method_falls_back_past_the_end_of_a_task(mmclad, scenes, tmp_path, monkeypatch, options):
     """The memory shrinks when a task ends, and the checkpoints from before that list what it had."""
 
     def train(run, **probe):
@@ -87,8 +87,10 @@ def test_every_method_falls_back_past_the_end_of_a_task(mmclad, scenes, tmp_path
     assert train('damaged', PROBE_AT='step 2 0', PROBE_DO='SIGTERM') == 143
     assert checkpoints(tmp_path / 'damaged') == [(1, 1), (1, 2), (2, 0), (2, 1)]
     damage_newest(tmp_path / 'damaged', 3)
-    assert train('damaged') == 0
     # As if it had been killed just before its results were written.
+    with monkeypatch.context() as patch:
+        patch.setattr('mmclad.runs.checkpoints.CheckpointStore.clear', lambda _: None)
+        assert train('damaged') == 0
     (tmp_path / 'damaged' / 'results.json').unlink()
     damage_newest(tmp_path / 'damaged', 1)
     assert train('damaged') == 0

@@ -42,7 +42,7 @@ def make_runs():
     run(['import', str(CONFIGS / 'stock.py'), 'extended/model.pth', *DAY, '--work-dir', 'imported'])
     run(['update', 'imported', *NIGHT, '--work-dir', 'updated', '--max-drop', '100', '--limit', '4'])
     for results in Path().glob('*/results.json'):
-        shutil.rmtree(results.with_name('checkpoints'))
+        shutil.rmtree(results.with_name('checkpoints'), ignore_errors=True)
         results.with_name('report.html').unlink()
     for logs in Path().glob('*/logs'):
         shutil.rmtree(logs)

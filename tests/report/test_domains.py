@@ -6,6 +6,7 @@ from support import write
 from mmclad.config.schema import EvaluationSpec
 from mmclad.report.sections import Change, domain_sections
 from mmclad.runs.folder import RunFolder
+from mmclad.runs.run import FinishedRun
 
 
 def test_a_domain_is_shown_from_when_it_was_learned_to_the_end(tmp_path):
@@ -20,7 +21,8 @@ def test_a_domain_is_shown_from_when_it_was_learned_to_the_end(tmp_path):
         for row, found in enumerate([cars, [], kept]):
             write(folder.predictions_file(row, column), [dict(car, score=0.75) for car in found])
     results = dict(EvaluationSpec(interpolation='voc').model_dump(), rows=rows, columns=rows, known=1)
-    day, dusk, night = domain_sections(folder, results | dict(classes=['car', 'bus']))
+    write(folder.results, dict(results, format=1, classes=['car', 'bus'], matrix=[[0] * 3] * 3, run={}))
+    day, dusk, night = domain_sections(FinishedRun(tmp_path))
 
     assert [(part['before'], part['after']) for part in (day, dusk, night)] == [
         ('day', 'night'),

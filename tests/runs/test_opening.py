@@ -20,7 +20,7 @@ def run(finished_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / 'stranger.py').write_text(TOUCH)
-    yield shutil.copytree(finished_run, tmp_path / 'run', ignore=shutil.ignore_patterns('checkpoints'))
+    yield shutil.copytree(finished_run, tmp_path / 'run')
     sys.modules.pop('stranger', None)
 
 

@@ -153,7 +153,7 @@ def _int8_limits(max_drop: Mapping[str, float], sets: Sequence[ImageSet], run: F
             f'{listing(unjudged)}. Give --check-data {unjudged[0]}=PATH.'
         )
     labelled = {name: frames for name, frames in judged.items() if any(len(frame.boxes) for frame in frames)}
-    check_measurable(limits, labelled, run.classes)
+    check_measurable(limits, labelled, run.classes, '--check-data')
     return limits
 
 
