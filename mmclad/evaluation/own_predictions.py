@@ -13,6 +13,8 @@ _EXACT = 0.06
 _ROUNDED = 0.55
 # Frames of a video are predicted before they are encoded, which moves a box by about this share of its side.
 _ENCODED = 0.01
+# A box that is further off, as a share of its side, was drawn or moved by someone.
+_CORRECTED = 0.15
 _MOST = 0.8
 _FEWEST_BOXES = 10
 
@@ -37,7 +39,11 @@ class OwnPredictions:
         shift = np.median(every[is_matched], axis=0).clip(-1, 1)
         sides = np.concatenate([frame.boxes[~frame.crowd, 2:] for frame in frames])
         is_near = (abs(every - shift) <= np.maximum(_ENCODED * np.tile(sides, 2), _ROUNDED)).all(1)
-        is_all = bool(is_near.mean() >= _MOST)
+        # Someone who accepts most boxes of a good model, and corrects one in nearly every image, has reviewed them.
+        is_corrected = (abs(every - shift) > np.maximum(_CORRECTED * np.tile(sides, 2), _ROUNDED)).any(1)
+        images = np.repeat(np.arange(len(frames)), list(map(len, offsets)))
+        is_reviewed = len(set(images[is_corrected])) >= _MOST * len(set(images))
+        is_all = bool(is_near.mean() >= _MOST) and not is_reviewed
         return cls(is_own | is_all, is_all)
 
 

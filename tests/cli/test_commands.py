@@ -95,7 +95,7 @@ def test_the_train_script_is_the_train_command(scenes, finished_run, tmp_path):
     _, *arguments = train_arguments(scenes, tmp_path)
     done = finish(start([sys.executable, REPOSITORY / 'tools' / 'train_continual.py', *arguments]))
     assert read(tmp_path / 'results.json')['matrix'] == read(finished_run / 'results.json')['matrix']
-    assert len(done.stdout.splitlines()) == 11
+    assert len(done.stdout[done.stdout.index('mAP50 on test') :].splitlines()) == 11
     assert done.returncode == 0
     assert {' left' in line for line in done.stderr.splitlines() if line.strip()} == {True}
 

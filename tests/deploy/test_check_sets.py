@@ -26,7 +26,8 @@ def keep_persons(labels, images):
 
     def change(content):
         boxes = [box for box in content['annotations'] if box['category_id'] != PERSON]
-        boxes += [dict(image_id=image, category_id=PERSON, bbox=[4, 40, 12, 28], iscrowd=0) for image in images]
+        for number, image in enumerate(images):
+            boxes.append(dict(image_id=image, category_id=PERSON, bbox=[4 + number, 40, 12, 28], iscrowd=0))
         content['annotations'] = [dict(box, id=number) for number, box in enumerate(boxes, 1)]
 
     edit(labels, change)
@@ -172,7 +173,8 @@ def test_a_domain_without_any_check_box_is_refused(refused, blind, night, tmp_pa
 
 def test_an_update_that_dies_before_its_gate_has_no_verdict(mmclad, blind, night, city, updated, tmp_path, monkeypatch):
     run = shutil.copytree(updated, tmp_path / 'run')
-    (run / 'results.json').unlink()  # so that the update is made again, beside an earlier verdict
+    for name in ('results.json', 'model.pth'):
+        (run / name).unlink()  # so that the update is made again, beside an earlier verdict
     with monkeypatch.context() as patch:
         patch.setattr(gating, 'judge', Mock(side_effect=KeyboardInterrupt))
         assert mmclad(*update(blind, night, run, '--resume')).status == 130

@@ -158,7 +158,9 @@ def run_model(detector: Any, experiment: Experiment, sets: Sequence[ImageSet]) -
             seconds.append(time.perf_counter() - start)
 
         inference.run(detector, [frame], step, lambda _: None)
-        return boxes_of(samples[0].pred_instances)
+        boxes = boxes_of(samples[0].pred_instances)
+        # MMDetection lets a box reach into a pipeline's padding. The graph ends it at the frame's edge.
+        return Boxes(boxes.xyxy.clip(0, samples[0].ori_shape[::-1] * 2), boxes.scores, boxes.labels)
 
     return TimedDetections(_over(sets, detect, 'checking in torch'), 1000 * statistics.median(seconds))
 
