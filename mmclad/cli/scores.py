@@ -8,6 +8,7 @@ from mmclad.cli import flags
 from mmclad.config.names import METRIC_NAMES
 from mmclad.errors import listing
 from mmclad.files import portable_path
+from mmclad.report.history import History
 from mmclad.report.tables import differences_text, scores_text, table
 
 
@@ -22,13 +23,18 @@ def declare_inspect(parser: ArgumentParser) -> None:
 
 
 def run_inspect(as_json: bool, **keywords: Any) -> None:
-    """Print the images and boxes of each task."""
+    """Print the images and boxes of each task, and a run's history."""
     inspection = api.inspect(**keywords)
     if as_json:
         flags.print_json(inspection)
-    else:
+        return
+    tables = []
+    if inspection.counts:
         header, *rows = inspection.counts
-        print(table(list(map(str, header)), rows, text_columns=2))
+        tables.append(table(list(map(str, header)), rows, text_columns=2))
+    if 'lineage' in inspection:
+        tables.append(History.of(inspection['lineage']).as_text())
+    print(*tables, sep='\n\n')
 
 
 def declare_score(parser: ArgumentParser) -> None:
@@ -56,7 +62,9 @@ def run_score(as_json: bool, **keywords: Any) -> None:
 def declare_compare(parser: ArgumentParser) -> None:
     """The arguments of ``compare``."""
     parser.add_argument('baseline', metavar='BASELINE', help='a run folder')
-    parser.add_argument('run', metavar='RUN', help='a run folder that was scored on the same images, or an update')
+    parser.add_argument(
+        'run', metavar='RUN', help='a run folder that was scored on the same images, or any other version'
+    )
     parser.add_argument('--metric', choices=METRIC_NAMES, help="default: the baseline's")
     parser.add_argument('--resamples', type=flags.positive_int, default=1000, metavar='N', help='default: %(default)s')
     flags.add_json(parser)

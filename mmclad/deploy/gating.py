@@ -26,6 +26,7 @@ from mmclad.gate.clearance import clear, clearance_text
 from mmclad.gate.evidence import OLD, Evidence, stored_evidence
 from mmclad.gate.judging import judge, unchecked_labels
 from mmclad.gate.limits import Drops, Limits, check_measurable, set_limits
+from mmclad.gate.tracking import log_verdict
 from mmclad.gate.verdict import ChosenThresholds, Verdict, read_verdict, write_verdict
 from mmclad.report.page import write_report
 from mmclad.runs.check_data import check_sets_with_images
@@ -276,4 +277,5 @@ def _judge_update(
         verdict = verdict.after(read_verdict(update))
         write_verdict(update.folder, verdict)
         write_report([update], update.folder.report)
+        log_verdict(update, verdict)
     return verdict

@@ -24,6 +24,7 @@ from mmclad.deploy.labels import Labels
 from mmclad.errors import InputError, listing
 from mmclad.files import portable_path
 from mmclad.files.outputs import Output
+from mmclad.gate.clearance import lineage
 from mmclad.results import Cell, Inspection
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.run import FinishedRun
@@ -45,18 +46,37 @@ def inspect(config: str | None, labels: Labels, options: Mapping[str, Any], out:
     if settings and not labels.data and settings.stream:
         return _of_stream(settings, out)
     if settings and not labels.data:
-        scenario = Scenario(settings.scenario, settings.limit)
-        is_deployed = settings.parent or settings.imported  # such a run's labels need not have every class
-        splits = _checked_splits(scenario, all_classes=not is_deployed)
-        if unlabelled := [split for split in splits if split.frames and not split.is_labelled]:
-            logger.warning('%s has no labels, so scores are on val.', unlabelled[0].ann_file)
-    else:
-        scenario = _scenario_of_flags(labels, settings)
-        splits = _checked_splits(scenario, all_classes=False)
-    _warn_of_held_out(scenario, splits, folder, bool(labels.data))
-    if out:
-        _draw_frames(splits, scenario.classes, out)
-    return _of_scenario(scenario, splits)
+        if folder and folder.is_finished:
+            return _of_run(FinishedRun(folder.path), settings, out, needs_data=bool(options or out))
+        return _of_config(settings, out)
+    scenario = _scenario_of_flags(labels, settings)
+    splits = _checked_splits(scenario, all_classes=False)
+    _warn_of_held_out(scenario, splits, folder, is_from_flags=True)
+    return _of_scenario(scenario, splits, out)
+
+
+def _of_run(run: FinishedRun, settings: Settings, out: Path | None, needs_data: bool) -> Inspection:
+    """A run's tasks and its lineage. The lineage outlives the data."""
+    try:
+        inspection = _of_config(settings, out)
+    except InputError as error:
+        if needs_data:
+            raise
+        logger.warning("The run's data cannot be read, so only its history is shown. %s", error)
+        inspection = Inspection(classes=run.classes, tasks=[])
+        inspection.counts = []
+    inspection['lineage'] = lineage(run)
+    return inspection
+
+
+def _of_config(settings: Settings, out: Path | None) -> Inspection:
+    scenario = Scenario(settings.scenario, settings.limit)
+    is_deployed = settings.parent or settings.imported  # such a run's labels need not have every class
+    splits = _checked_splits(scenario, all_classes=not is_deployed)
+    if unlabelled := [split for split in splits if split.frames and not split.is_labelled]:
+        logger.warning('%s has no labels, so scores are on val.', unlabelled[0].ann_file)
+    _warn_of_held_out(scenario, splits, folder=None, is_from_flags=False)
+    return _of_scenario(scenario, splits, out)
 
 
 def _scenario_of_flags(labels: Labels, settings: Settings | None) -> Scenario:
@@ -120,7 +140,9 @@ def _warn_of_held_out(
         split.frames[:] = frames
 
 
-def _of_scenario(scenario: Scenario, splits: Sequence[Split]) -> Inspection:
+def _of_scenario(scenario: Scenario, splits: Sequence[Split], out: Path | None) -> Inspection:
+    if out:
+        _draw_frames(splits, scenario.classes, out)
     tasks = [
         dict(name=task.name, **{name: _frames(scenario.split(task, name)) for name in SPLITS})
         for task in scenario.tasks

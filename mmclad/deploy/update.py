@@ -14,10 +14,10 @@ from mmclad.deploy.labels import Labels
 from mmclad.errors import InputError, listing, suggestion
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.run import FinishedRun
+from mmclad.runs.trackers import inherited_trackers
 
 logger = logging.getLogger(__name__)
 
-_LOCAL_LOGGERS = ('LocalVisBackend', 'TensorboardVisBackend')
 _DISTILLED_HEADS = ('StandardRoIHead', 'CascadeRoIHead')
 _AND_NEW = ', and new data'
 
@@ -60,7 +60,7 @@ def update_experiment(
         _fit_to_new_classes(config, data, RunFolder(options['work_dir']), launcher)
     config.evaluation.split = 'val'
     config.check.data = {name: data.as_setting(path) for name, path in check_data.items()}
-    _keep_local_loggers(config)
+    config.visualizer.vis_backends = inherited_trackers(config.visualizer.vis_backends)
     if options.get('keep_images') is False:
         without_stored_images(config)
 
@@ -104,14 +104,6 @@ def without_stored_images(config: ConfigDict) -> None:
             method.on = 'new'
             for loss in method.losses:
                 loss.pop('on', None)
-
-
-def _keep_local_loggers(config: ConfigDict) -> None:
-    """A run may be someone else's, and its logger would send this update's config and scores to their account."""
-    backends = config.visualizer.vis_backends
-    config.visualizer.vis_backends = [backend for backend in backends if backend.get('type') in _LOCAL_LOGGERS]
-    for backend in (backend for backend in backends if backend not in config.visualizer.vis_backends):
-        logger.info("The run's %s is not used. Name it in --cfg-options visualizer.vis_backends.", backend.get('type'))
 
 
 def _with_new_class_methods(methods: Sequence[ConfigDict], model: ConfigDict, update: RunFolder) -> list[ConfigDict]:

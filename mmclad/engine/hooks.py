@@ -1,14 +1,14 @@
 """The calls that a trainer makes on its hooks, and the hooks that both tracks use."""
 
+import logging
 import math
 import os
-import re
 import signal
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from pathlib import Path
+from datetime import UTC, datetime
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -19,9 +19,10 @@ from mmengine.visualization import BaseVisBackend, MLflowVisBackend, Visualizer
 
 from mmclad.engine.method_set import check_loadable
 from mmclad.engine.runner import ManagedRunner
-from mmclad.errors import StoppedBySignal, as_input_error
+from mmclad.errors import MmcladError, StoppedBySignal, as_input_error, full_disk
 from mmclad.logs import ProgressBar
 from mmclad.models.weights import cpu_state, pinned
+from mmclad.runs import trackers
 from mmclad.runs.checkpoints import Checkpoint, write_model
 from mmclad.runs.results import versions
 from mmclad.runs.run import FinishedRun
@@ -30,6 +31,8 @@ from mmclad.speedups.switches import gains_from_amp
 
 if TYPE_CHECKING:
     from mmclad.engine.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 # What a trained image costs, in scored images. The time left is only as right as this.
 TRAINING_COST = 2
@@ -160,6 +163,7 @@ class ResultsHook(TrainerHook['Trainer']):
         record = trainer.record
         trainer.results['run'] = dict(
             id=record.id,
+            date=datetime.now(UTC).isoformat(timespec='seconds'),
             seed=settings.seed,
             limit=settings.limit,
             amp=trainer.experiment.uses_amp and gains_from_amp(trainer.ranks.device),
@@ -224,23 +228,73 @@ class ScalarLogHook(TrainerHook['Trainer']):
         folder = trainer.folder
         config = trainer.experiment.section('visualizer')
         for backend in config.vis_backends:
-            if backend.get('type') == 'WandbVisBackend':
-                # The id makes a resumed run the same W&B run.
-                ours = dict(id=trainer.record.id, name=folder.path.absolute().name, resume='allow')
-                backend['init_kwargs'] = dict(ours, allow_val_change=True) | dict(backend.get('init_kwargs') or {})
+            if backend.get('type') == trackers.WANDB:
+                backend['init_kwargs'] = trackers.wandb_arguments(backend, folder, trainer.record.id)
                 # MMEngine gives W&B no step, so its charts would count log lines.
                 backend.setdefault('define_metric_cfg', [dict(name='*', step_metric='iter')])
-            elif backend.get('type') == 'MLflowVisBackend':
-                backend.update(type=_MLflowRun, run_id=trainer.record.id)
+            elif backend.get('type') == trackers.MLFLOW:
+                backend.update(trackers.mlflow_arguments(backend, folder), type=_MLflowRun, run_id=trainer.record.id)
+                backend.setdefault('name', trackers.MLFLOW)
                 backend.setdefault('run_name', folder.path.absolute().name)
         with as_input_error('visualizer'):
             visualizer = VISUALIZERS.build(dict(config, name=uuid.uuid4().hex, save_dir=str(folder.logs)))
+            backends = visualizer._vis_backends
+            backends.update({name: _Optional(name, backend) for name, backend in backends.items()})
             visualizer.add_config(trainer.experiment.as_config())
+        for tracker in trainer.experiment.config.visualizer.vis_backends:
+            trackers.trust(tracker)
         return visualizer
 
 
+class _Optional(BaseVisBackend):
+    """A back end that the run goes on without once it fails, since a run is worth more than its charts."""
+
+    def __init__(self, name: str, backend: BaseVisBackend) -> None:
+        super().__init__(save_dir='')
+        self._name = name
+        self._backend = backend
+        self._has_failed = False
+
+    @property
+    def experiment(self) -> Any:
+        return self._backend.experiment
+
+    def _init_env(self) -> None: ...
+
+    def add_config(self, *args: Any, **kwargs: Any) -> None:
+        self._send(self._backend.add_config, *args, **kwargs)
+
+    def add_scalars(self, *args: Any, **kwargs: Any) -> None:
+        self._send(self._backend.add_scalars, *args, **kwargs)
+
+    def add_image(self, *args: Any, **kwargs: Any) -> None:
+        self._send(self._backend.add_image, *args, **kwargs)
+
+    def close(self) -> None:
+        with self._warning_of_failure():
+            self._backend.close()
+
+    def _send(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self._has_failed:
+            with self._warning_of_failure():
+                method(*args, **kwargs)
+
+    @contextmanager
+    def _warning_of_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # A package that is missing shows before the first step, and a full disk would stop the run anyway.
+            if isinstance(error, ImportError | MmcladError) or full_disk(error):
+                raise
+            if not self._has_failed:
+                kind = type(error).__name__
+                logger.warning('%s failed, and the run goes on without it (%s: %s).', self._name, kind, error)
+            self._has_failed = True
+
+
 class _MLflowRun(MLflowVisBackend):
-    """MMEngine's back end, with one MLflow run across resumes, a store that MLflow still takes, and valid names."""
+    """MMEngine's back end, with one MLflow run across resumes, and valid names."""
 
     def __init__(
         self,
@@ -251,48 +305,47 @@ class _MLflowRun(MLflowVisBackend):
         params: dict[str, Any] | None = None,
         **arguments: Any,
     ) -> None:
-        if not (address := arguments.get('tracking_uri') or os.environ.get('MLFLOW_TRACKING_URI')):
-            folder = Path(save_dir).absolute()
-            address = f'sqlite:///{folder / "mlflow.db"}'
-            arguments.setdefault('exp_name', 'mmclad')  # the default one keeps its files in the current folder
-            arguments.setdefault('artifact_location', (folder / 'artifacts').as_uri())
         # MMEngine would upload every JSON file of the run, and those hold the user's labels.
         arguments.setdefault('artifact_suffix', ('results.json',))
-        super().__init__(save_dir, **(arguments | dict(tracking_uri=address)))
+        super().__init__(save_dir, **arguments)
         self._run_id = run_id
-        self._start = dict(run_name=run_name, tags={**(tags or {}), 'mmclad_run': run_id})
+        self._start = dict(run_name=run_name, tags={**(tags or {}), trackers.MLFLOW_RUN_TAG: run_id})
         self._own_params = params or {}
+        self._has_started = False
         self._variables = {name: os.environ.get(name) for name in _MLFLOW_VARIABLES}
 
     def _init_env(self) -> None:
         os.environ.setdefault('MLFLOW_DISABLE_TELEMETRY', 'true')
         super()._init_env()
-        earlier = self._mlflow.search_runs(filter_string=f"tags.mmclad_run = '{self._run_id}'", output_format='list')
+        wanted = f"tags.{trackers.MLFLOW_RUN_TAG} = '{self._run_id}'"
+        earlier = self._mlflow.search_runs(filter_string=wanted, output_format='list')
+        start = dict(run_id=earlier[0].info.run_id) if earlier else self._start
+        self._mlflow.start_run(**start)
+        self._has_started = True
         if earlier:
-            self._mlflow.start_run(earlier[0].info.run_id)
             self._tracked_config_keys = ()  # a parameter cannot be logged again with another value
         else:
-            self._mlflow.start_run(**self._start)
             self._mlflow.log_params(self._own_params)
 
     def add_scalars(self, scalar_dict: dict[str, Any], step: int = 0, file_path: str | None = None, **_: Any) -> None:
-        super().add_scalars(_with_valid_names(scalar_dict), step)
+        super().add_scalars(trackers.with_mlflow_names(scalar_dict), step)
 
     def _flatten(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return _with_valid_names(super()._flatten(*args, **kwargs))
+        return trackers.with_mlflow_names(super()._flatten(*args, **kwargs))
 
     def close(self) -> None:
         """MLflow keeps its store and experiment in the environment, where the next run would find them."""
-        super().close()
-        for name, value in self._variables.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
-
-
-def _with_valid_names(values: dict[str, Any]) -> dict[str, Any]:
-    """The names of classes and domains are the user's, and MLflow refuses most signs."""
-    return {re.sub(r'[^\w ./-]', '_', str(name)): value for name, value in values.items()}
+        try:
+            if self._has_started:  # any other active run is the caller's
+                super().close()
+        except Exception:
+            self._mlflow.end_run('FAILED')  # or the next run in this process could not start its own
+            raise
+        finally:
+            for name, value in self._variables.items():
+                os.environ.pop(name, None)
+                if value is not None:
+                    os.environ[name] = value
 
 
 class _Relay(BaseVisBackend):

@@ -55,7 +55,7 @@ def failures(verdict: Verdict) -> str:
 
 
 def lineage(run: FinishedRun) -> list[dict[str, Any]]:
-    """An entry for the run, and then one for each ancestor."""
+    """An entry for the run, and then one for each ancestor. Exports carry them, so they hold no path."""
     verdict = read_verdict(run)
     entry = dict(
         id=run.record.id,
@@ -63,6 +63,12 @@ def lineage(run: FinishedRun) -> list[dict[str, Any]]:
         domains=run.results.columns,
         verdict=verdict.outcome if verdict else (NOT_JUDGED if run.is_update else NO_UPDATE),
         forced=bool(run.settings.gate and run.settings.gate.forced),
+        date=run.results.run['date'],
+        data=run.data_names,
+        images=run.image_count,
+        metric=run.results.metric,
+        scores=run.results.matrix[-1],
+        parent_scores=run.results.matrix[0] if run.is_update else None,
     )
     return [entry, *migrate.ancestors(run, lineage)]
 

@@ -5,8 +5,9 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from textwrap import shorten
@@ -15,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from mmclad.config.schema import METRIC_NAMES
-from mmclad.datasets.frames import Frame
 from mmclad.errors import InputError, listing, printable
 from mmclad.evaluation.bootstrap import RESAMPLES, Difference, draws, resampled_precision
 from mmclad.evaluation.detections import Predicted
@@ -24,6 +24,7 @@ from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.summary import STABILITY_FIGURES, mean_of_defined
 from mmclad.files import read_bytes
 from mmclad.report.runs import Resampled, Variant, check_comparable, group, resampled
+from mmclad.report.shared_images import shared_classes, shared_images
 from mmclad.report.tables import caption, interval_text, shown_figures, table
 from mmclad.results import Differences
 from mmclad.runs.run import FinishedRun
@@ -100,88 +101,62 @@ def differences(baseline: FinishedRun, other: FinishedRun, metric: str | None, r
         raise InputError('--metric is for detection runs.')
     if metric and metric not in METRIC_NAMES:
         raise InputError(f'--metric must be one of {listing(METRIC_NAMES)}, and is "{metric}".')
-    gaps = None
-    if baseline.is_detection and other.is_detection:
+    are_detectors = baseline.is_detection and other.is_detection
+    if are_detectors:
         baseline.results['metric'] = metric or baseline.results.metric
         other.results |= {key: baseline.results[key] for key in ('metric', 'interpolation', 'class_iou')}
-        # Updates of one parent have one history, so their summaries compare too.
-        if baseline.record.parent != other.record.parent:
-            gaps = _final_differences(baseline, other, resamples)
+    counts = {}
+    if are_detectors and (baseline.is_update or other.is_update):
+        shared = shared_images(baseline, other)
+        gaps = _final_differences(baseline, other, shared, resamples)
+        counts['images'] = {name: len(sides[0].frames) for name, sides in shared.items()}
+    else:
+        gaps = _history_differences(baseline, other, resamples)
     # An update is scored on its check sets, whatever its parent was scored on.
-    scored = other.results if gaps and not baseline.is_update else baseline.results
-    if not gaps:
-        check_comparable(baseline, other)
-        gaps = resampled(baseline, resamples).differences(resampled(other, resamples))
+    scored = other.results if other.is_update and not baseline.is_update else baseline.results
     parts = {part: {name: asdict(gap) for name, gap in by_name.items()} for part, by_name in gaps.items()}
-    found = Differences(metric=scored.metric, split=scored.split, resamples=resamples, **parts)
+    found = Differences(metric=scored.metric, split=scored.split, resamples=resamples, **parts, **counts)
     found.scored = scored
     return found
 
 
-def _final_differences(baseline: FinishedRun, other: FinishedRun, resamples: int) -> Gaps | None:
-    """Set the final models of an update and another run against each other, on the labelled images that both saw.
+def _history_differences(baseline: FinishedRun, other: FinishedRun, resamples: int) -> Gaps:
+    """Set two runs against each other that learned the same domains, and were scored on the same labels."""
+    check_comparable(baseline, other)
+    return resampled(baseline, resamples).differences(resampled(other, resamples))
 
-    Their summaries cover different histories, so only the average, the domains and the classes are given. None if they
-    share no such domain.
-    """
-    classes = max(baseline.results['classes'], other.results['classes'], key=len)
+
+def _final_differences(
+    baseline: FinishedRun, other: FinishedRun, shared: Mapping[str, Sequence[Predicted]], resamples: int
+) -> Gaps:
+    """Set the final models of two versions against each other, on the images that they share in each domain."""
+    if not shared:
+        raise InputError(
+            f'Cannot compare {baseline.path} with {other.path}: in no domain were both scored on an image with the '
+            f'same labels. Judge them on labels of yours: mmclad gate {baseline.path} {other.path} --data NAME=PATH.'
+        )
+    classes = shared_classes(baseline, other)
     spec = baseline.evaluation
     thresholds = iou_thresholds(spec.metric, classes, spec)
     by_domain = {}
-    for name, sides in _shared_domains(baseline, other):
+    for name, sides in shared.items():
         weights = draws(name, len(sides[0].frames), resamples)
         matches = (match(side.frames, side.found, thresholds) for side in sides)
         by_domain[name] = np.stack([resampled_precision(found, weights, spec.interpolation) for found in matches])
-    if not by_domain:
-        return None
     scores = np.stack(list(by_domain.values()), axis=2)  # by run, draw, domain and class
     domains = mean_of_defined(scores)
     per_class = mean_of_defined(scores.swapaxes(2, 3))
+    summary = {}
+    # Updates of one parent have one history, so their other figures compare too if their labels are the same.
+    if baseline.record.parent == other.record.parent:
+        with suppress(InputError):
+            summary = _history_differences(baseline, other, resamples)['summary']
+    summary['average'] = Difference.between(*mean_of_defined(domains))
     return dict(
-        summary=dict(average=Difference.between(*mean_of_defined(domains))),
+        summary=summary,
         per_domain={name: Difference.between(*domains[..., at]) for at, name in enumerate(by_domain)},
         per_class={name: Difference.between(*per_class[..., at]) for at, name in enumerate(classes)},
     )
-
-
-def _shared_domains(baseline: FinishedRun, other: FinishedRun) -> Iterator[tuple[str, list[Predicted]]]:
-    """What each run's final model found on each domain, with the images in one order."""
-    runs = (baseline, other)
-    records = [run.record for run in runs]
-    update = next((runs[at] for at in (0, 1) if records[at].parent == records[1 - at].id), None)
-    shorter, longer = sorted((run.results['classes'] for run in runs), key=len)
-    if longer[: len(shorter)] != shorter:
-        return
-    for name in (update or baseline).results['columns']:
-        if update:  # its first row is its parent, on the same images
-            sides = [_predicted(update, name, is_final=run is update) for run in runs]
-        elif name in other.results['columns']:
-            sides = [_in_order_of_boxes(_predicted(run, name, is_final=True)) for run in runs]
-            if list(map(_boxes_of, sides[0].frames)) != list(map(_boxes_of, sides[1].frames)):
-                raise InputError(
-                    f'Cannot compare {baseline.path} with {other.path}: "{name}" was scored on other '
-                    'images or boxes. Score both on the same labels with mmclad test --data.'
-                )
-        else:
-            continue
-        if any(len(frame.boxes) for frame in sides[0].frames):
-            yield name, sides
-
-
-def _predicted(run: FinishedRun, domain: str, is_final: bool) -> Predicted:
-    row = len(run.results['rows']) - 1 if is_final else 0
-    return run.predicted(row, run.results['columns'].index(domain))
-
-
-def _boxes_of(frame: Frame) -> str:
-    """An update stores its images under other names and ids, so they are known by their boxes."""
-    return repr((frame.size, frame.boxes.tolist(), frame.labels.tolist(), frame.crowd.tolist()))
-
-
-def _in_order_of_boxes(predicted: Predicted) -> Predicted:
-    order = np.argsort(list(map(_boxes_of, predicted.frames)), kind='stable')
-    found = replace(predicted.found, images=np.argsort(order)[predicted.found.images])
-    return Predicted([predicted.frames[at] for at in order], found.only(np.argsort(found.images, kind='stable')))
 
 
 def over_seeds(title: str, track: str, variants: Sequence[Variant], has_gaps: bool = True) -> Comparison:

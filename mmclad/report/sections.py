@@ -17,7 +17,9 @@ from mmclad.evaluation.operating_points import Calibration, OperatingPoints
 from mmclad.evaluation.precision import class_precision, iou_thresholds
 from mmclad.evaluation.slices import SIZE, AttributeIndex, Slice, SliceMatcher
 from mmclad.evaluation.summary import first_rows, learned_at, mean_of_defined, run_steps, stability, to_json
+from mmclad.gate.clearance import lineage
 from mmclad.gate.verdict import Verdict, headline, read_verdict, verdict_notes
+from mmclad.report.history import History
 from mmclad.report.tables import caption, entered_challenge, rules_text, shown_figures
 from mmclad.report.verdicts import verdict_tables
 from mmclad.runs.folder import RunFolder
@@ -292,6 +294,7 @@ def sections(run: FinishedRun, has_domains: bool) -> dict[str, Any]:
         domains=domain_sections(run) if has_domains and run.is_detection else [],
         gallery=read_gallery(folder),
         gate=_gate(read_verdict(run), rows[-1]) if run.is_update else None,
+        history=History.of(lineage(run)) if run.is_update else None,
     )
     return shown | (dict(forgetting=_forgetting(results, starts)) if run.is_detection else _stream_sections(results))
 

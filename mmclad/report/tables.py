@@ -164,4 +164,8 @@ def differences_text(differences: Differences) -> str:
         change = None if gap.difference is None else f'{gap.difference:+.1f}'
         rows.append([name, gap.baseline, gap.other, change, interval_text(gap)])
     header = ['', 'baseline', 'run', 'difference', '95% interval']
-    return f'{printable(caption(differences.scored))}\n{table(header, rows)}'
+    lines = [printable(caption(differences.scored)), table(header, rows)]
+    if images := differences.get('images'):
+        counts = ', '.join(f'{count} of {name}' for name, count in images.items())
+        lines.append(printable(f'The images that both were scored on, with the same labels: {counts}.'))
+    return '\n'.join(lines)

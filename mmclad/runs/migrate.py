@@ -5,11 +5,10 @@ A run's files are never rewritten: each is migrated as it is read.
 - Format 1 had no ``config.json``. Its check sets had no provenance, its images no attributes, and its verdicts no
   counts of boxes.
 - Format 2 stored no fingerprints, and held out images whose near-duplicates it trained on. Its verdicts had no default
-  limits but the domain's, and its updates did not store their ancestors.
+  limits but the domain's, its results no date, and its updates did not store their ancestors.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +22,7 @@ from mmclad.datasets.near_duplicates import Fingerprints
 from mmclad.datasets.scenario import Scenario
 from mmclad.datasets.separation import widen_hold_out
 from mmclad.datasets.unlabelled import unlabelled_frames
-from mmclad.errors import InputError
-from mmclad.files import read_json
+from mmclad.files import portable_path, read_json
 from mmclad.files.scratch import Scratch
 from mmclad.runs.frame_store import Contents, FrameStore
 from mmclad.runs.stored_config import read_literal_config
@@ -37,6 +35,19 @@ Content = dict[str, Any]
 
 _FIRST_WITH_FINGERPRINTS = 3
 _RELEASED_MAX_DROP = 2.0
+_UNKNOWN_ANCESTOR: Content = dict(
+    id=None,
+    name=None,
+    domains=None,
+    verdict=None,
+    forced=False,
+    date=None,
+    data=None,
+    images=None,
+    metric=None,
+    scores=None,
+    parent_scores=None,
+)
 
 
 def config(folder: 'RunFolder') -> tuple[ConfigDict, Path] | None:
@@ -45,7 +56,8 @@ def config(folder: 'RunFolder') -> tuple[ConfigDict, Path] | None:
 
 
 def results(content: Content, folder: 'RunFolder') -> Content:
-    """A run's ``results.json``, which did not say whether the run began with ``train MODEL``."""
+    """A run's ``results.json``, which did not say when the run finished, or whether it began with ``train MODEL``."""
+    content['run'].setdefault('date', None)  # the file's own time is lost when a run is copied
     if 'public_model' not in content['run']:
         stored = read_json(folder.stored_config).get('config', {}) if folder.stored_config.is_file() else {}
         content['run']['public_model'] = stored.get('public_model')
@@ -115,14 +127,13 @@ def _count_boxes(lines: Sequence[Content], run: 'FinishedRun') -> None:
 def ancestors(run: 'FinishedRun', lineage_of: Callable[['FinishedRun'], list[Content]]) -> list[Content]:
     """The entries of a run's parent and its ancestors. If they are not stored, they are looked for where they were."""
     if run.settings.gate and run.settings.gate.ancestors:
-        return run.settings.gate.ancestors
+        return [_UNKNOWN_ANCESTOR | entry for entry in run.settings.gate.ancestors]
     if not run.record.parent:
         return []
-    with suppress(InputError):  # the folder may be gone, or hold another run by now
-        parent = type(run)(str(run.settings.parent))
-        if parent.record.id == run.record.parent:
-            return lineage_of(parent)
-    return [dict(id=run.record.parent, name=None, domains=None, verdict=None, forced=False)]
+    if parent := run.find_parent():
+        return lineage_of(parent)
+    name = portable_path(str(run.settings.parent)).name
+    return [_UNKNOWN_ANCESTOR | dict(id=run.record.parent, name=name)]
 
 
 def remembered_training(folder: 'RunFolder', classes: Sequence[str]) -> Fingerprints | None:

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 from itertools import count, takewhile
@@ -10,9 +12,12 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mmclad.config.experiment import Experiment
 from mmclad.config.schema import EvaluationSpec, Settings
 from mmclad.datasets.frames import FrameTable
+from mmclad.datasets.images import IMAGE_SUFFIXES
 from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections, Predicted
 from mmclad.files import portable_path, sha256
@@ -60,6 +65,44 @@ class FinishedRun:
     def is_update(self) -> bool:
         """Whether it was built on another run."""
         return bool(self.results.run['parent'])
+
+    def find_parent(self) -> 'FinishedRun | None':
+        """The run that it was built on, if that is where it was, or has moved along with this one."""
+        if not self.record.parent:
+            return None
+        stored = portable_path(str(self.settings.parent))
+        for path in (stored, self.path.resolve().parent / stored.name):
+            with suppress(InputError, OSError):  # the folder may be gone, or hold another run by now
+                parent = FinishedRun(path)
+                if parent.record.id == self.record.parent:
+                    return parent
+        return None
+
+    @property
+    def data_names(self) -> list[str]:
+        """The last part of the path of each set of labels or footage that it learned from."""
+        scenario = self.settings.scenario
+        paths = []
+        for task in scenario.ordered_tasks:
+            labels = (task.train and task.train.ann_file) or (scenario.train and scenario.train.ann_file)
+            paths += [labels] if labels and task.uses_labels else []
+            paths += task.unlabelled.footage if task.unlabelled else []
+        places = [portable_path(scenario.data_root) / portable_path(path) for path in paths]
+        # Footage may be given as thousands of single images.
+        names = [place.parent.name if place.suffix.lower() in IMAGE_SUFFIXES else place.name for place in places]
+        return list(dict.fromkeys(names))
+
+    @property
+    def image_count(self) -> int | None:
+        """How many images it learned from, without its ancestors'. None if it has no fingerprints to count."""
+        digests = []
+        try:
+            for row in range(int(self.is_update), len(self.results.rows)):
+                with np.load(self.folder.trained_file(row), allow_pickle=False) as stored:
+                    digests.append(stored['digests'])
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return None
+        return len(np.unique(np.concatenate(digests)))
 
     @property
     def evaluation(self) -> EvaluationSpec:

@@ -38,6 +38,17 @@ def test_a_finished_run_is_reported_and_scores_as_it_did(mmclad, run):
     assert json.loads(done.out)['matrix'] == approximately(stored['matrix'][-1:])
 
 
+def test_a_stored_update_shows_what_is_known_of_its_history(mmclad):
+    scores = read('updated/results.json')['matrix']
+    own, parent = json.loads(mmclad('inspect', 'updated', '--json').out)['lineage']
+    assert (own['data'], own['scores'], own['date'], own['images']) == (['instance_val.json'], scores[1], None, None)
+    assert (parent['name'], parent['scores']) == ('imported', read('imported/results.json')['matrix'][0])
+    assert json.loads(mmclad('compare', 'imported', 'updated', '--resamples', 5, '--json').out)['images']['base'] > 0
+    Path('imported').rename('elsewhere')
+    row = mmclad('inspect', 'updated').out.splitlines()[-2].split()
+    assert row == ['imported', '-', '-', '-', '-', *(f'({score:.1f})' for score in scores[0])]
+
+
 @pytest.mark.parametrize('run', ['finished', 'adapters'])
 def test_a_stored_model_finds_the_boxes_that_it_found(run):
     first_image = read(f'{run}/predictions/truth-1.json')['images'][0]

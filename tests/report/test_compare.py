@@ -1,29 +1,12 @@
-"""``compare`` on a run and its descendants, and the other commands on an update that had no labels."""
+"""``compare`` on any two versions, and the other commands on an update that had no labels."""
 
 import json
 import shutil
 
 import pytest
-from footage import export_footage
-from support import edit, read, train_arguments
+from support import edit, read, write
 
-from mmclad.cli import main
-
-
-@pytest.fixture(scope='module')
-def runs(scenes, tmp_path_factory):
-    """day, its update snow from unlabelled footage, and the update of that, night."""
-    root = tmp_path_factory.mktemp('lineage')
-    options = ['scenario.order=[city]', 'train_cfg.max_iters=80', 'evaluation.split=val', 'scenario.train_fraction=0.6']
-    assert main(train_arguments(scenes, root / 'day', '--cfg-options', *options, config='demo/best')) == 0
-    steps = dict(
-        snow=['day', '--unlabelled', export_footage(root / 'footage', 'rain', 12, seed=1)],
-        night=['snow', '--data', export_footage(root / 'labels', 'night', 12, seed=2), '--force'],
-    )
-    for name, (parent, *flags) in steps.items():
-        flags += ['--name', name, '--work-dir', root / name, '--cfg-options', 'train_cfg.max_iters=4']
-        assert main(list(map(str, ['update', root / parent, *flags]))) in (0, 3)
-    return root
+from mmclad import api
 
 
 def compare(mmclad, *folders):
@@ -54,12 +37,75 @@ def test_an_update_compares_with_its_parent_on_its_new_domain_too(mmclad, runs):
     assert 'city (final)' in mmclad('compare', runs / 'snow', runs / 'night', '--resamples', 5).out
 
 
+def score_on(run, column, names, folder):
+    """The final model's score on the images of these names, by another way than that of ``compare``."""
+    truth = read(run / 'predictions' / f'truth-{column}.json')
+    found = read(run / 'predictions' / f'after-{len(read(run / "results.json")["rows"]) - 1}-on-{column}.json')
+    truth['images'] = [image for image in truth['images'] if image['file_name'] in names]
+    kept = {image['id'] for image in truth['images']}
+    truth['annotations'] = [box for box in truth['annotations'] if box['image_id'] in kept]
+    found = [box for box in found if box['image_id'] in kept]
+    return api.score(write(folder / 'truth.json', truth), write(folder / 'found.json', found)).mAP50
+
+
+def test_a_check_set_that_was_blended_and_cut_compares_on_the_images_that_are_left(mmclad, runs, tmp_path):
+    first, last = (read(runs / name / 'check' / 'domain-0.json')['images'] for name in ('day', 'bus'))
+    left = [image for image in first if image['file'] in {image['file'] for image in last}]
+    assert 0 < len(left) < min(len(first), len(last))
+    expected = [
+        score_on(runs / 'day', 0, {image['source'] for image in left}, tmp_path),
+        score_on(runs / 'bus', 0, {image['file'] for image in left}, tmp_path),
+    ]
+    for name in ('day', 'bus'):  # without the version between them
+        shutil.copytree(runs / name, tmp_path / name)
+    edit(tmp_path / 'bus' / 'config.json', lambda content: content['config'].update(parent='gone'))
+    gaps = compare(mmclad, tmp_path / 'day', tmp_path / 'bus')
+    assert gaps['images'] == {'city': len(left)}
+    assert [gaps['per_domain']['city'][side] for side in ('baseline', 'other')] == pytest.approx(expected)
+    assert min(expected) > 0
+    assert f'same labels: {len(left)} of city.' in mmclad('compare', tmp_path / 'day', tmp_path / 'bus').out
+
+
+@pytest.mark.parametrize('names', [('snow', 'more'), ('night', 'bus'), ('more', 'bus'), ('day', 'bus')])
+def test_siblings_cousins_and_grown_classes_compare_alike_in_either_order(mmclad, runs, names):
+    forth, back = (compare(mmclad, *(runs / name for name in order)) for order in (names, names[::-1]))
+    assert forth['images'] == back['images'] and forth['images']['city'] > 0
+    assert ('Bus' in forth['per_class']) == ('bus' in names)
+    gap, reverse = forth['summary']['average'], back['summary']['average']
+    assert [gap['baseline'], gap['low']] == pytest.approx([reverse['other'], -reverse['high']])
+
+
+def test_a_domain_of_one_name_on_other_footage_is_left_out(mmclad, runs):
+    assert all(read(runs / name / 'results.json')['columns'][-1] == 'night' for name in ('night', 'bus'))
+    assert list(compare(mmclad, runs / 'night', runs / 'bus')['images']) == ['city']
+
+
 def test_images_are_paired_in_any_order_but_not_with_other_boxes(mmclad, refused, runs, tmp_path):
     truth = shutil.copytree(runs / 'night', tmp_path / 'night') / 'predictions' / 'truth-0.json'
+    whole = compare(mmclad, runs / 'day', runs / 'night')
     edit(truth, lambda content: content['images'].reverse())
-    assert compare(mmclad, runs / 'day', tmp_path / 'night') == compare(mmclad, runs / 'day', runs / 'night')
+    assert compare(mmclad, runs / 'day', tmp_path / 'night') == whole
     edit(truth, lambda content: content['annotations'].pop())
-    assert 'other images or boxes' in refused('compare', runs / 'day', tmp_path / 'night')
+    assert compare(mmclad, runs / 'day', tmp_path / 'night')['images'] == {'city': whole['images']['city'] - 1}
+    edit(truth, lambda content: [box.update(bbox=[1, 1, 9, 9]) for box in content['annotations']])
+    assert 'in no domain were both scored' in refused('compare', runs / 'day', tmp_path / 'night')
+
+
+def test_an_image_with_the_same_boxes_and_other_pixels_is_not_paired(mmclad, runs, tmp_path):
+    truth = shutil.copytree(runs / 'night', tmp_path / 'night') / 'predictions' / 'truth-0.json'
+    edit(truth, lambda content: content['images'][0].update(file_name=f'{"0" * 32}.jpg'))
+    whole, changed = (compare(mmclad, runs / 'day', place / 'night')['images']['city'] for place in (runs, tmp_path))
+    assert changed == whole - 1
+
+
+def test_a_run_that_was_scored_on_other_images_compares_on_its_check_images(mmclad, runs, tmp_path):
+    day, night = (shutil.copytree(runs / name, tmp_path / name) for name in ('day', 'night'))
+    edit(night / 'config.json', lambda content: content['config'].update(parent='gone'))
+    truth = day / 'predictions' / 'truth-0.json'
+    edit(truth, lambda content: [image.update(file_name=f'test-{image["id"]}.jpg') for image in content['images']])
+    gaps, expected = compare(mmclad, day, night), compare(mmclad, runs / 'day', runs / 'night')
+    assert gaps['images'] == expected['images']
+    assert gaps['summary']['average']['baseline'] == pytest.approx(final(day, 'city'))
 
 
 def test_a_domain_without_labels_stops_no_command(mmclad, runs, tmp_path):
