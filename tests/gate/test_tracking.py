@@ -12,9 +12,8 @@ from support import edit, python, read, train_arguments
 from mmclad.cli import main
 from mmclad.runs.trackers import inherited_trackers, is_trusted, trust
 
-pytestmark = pytest.mark.skipif(
-    not all(map(find_spec, ('mlflow', 'alembic', 'tensorboard', 'wandb'))), reason='needs the trackers'
-)
+HAS_TRACKERS = all(map(find_spec, ('mlflow', 'alembic', 'tensorboard', 'wandb')))
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_TRACKERS, reason='needs the trackers')]
 DOMAIN = 'night (wet)'
 
 
@@ -156,7 +155,6 @@ print(sys.modules.keys() & {{'torch', 'mlflow', 'wandb', 'tensorboard'}})
     assert (python(code), len(logged_verdicts(night))) == ('set()', 2)
 
 
-@pytest.mark.slow
 def test_wandb_gets_the_verdict_in_the_run_of_the_training(mmclad, root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = mmclad(*update(root, 'run', "visualizer.vis_backends=[dict(type='WandbVisBackend')]"))
