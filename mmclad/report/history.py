@@ -46,7 +46,7 @@ def _caption(versions: Sequence[Entry]) -> str:
     if len(versions) == 1:
         return f'{subject} on each domain.'
     return (
-        f'{subject} on each domain. Versions may be scored on different images, which mmclad compare allows for. '
+        f'{subject} on each domain. Versions may be scored on different images: see mmclad compare. '
         'A score in brackets was measured by the next update.'
     )
 

@@ -150,7 +150,7 @@ def test_a_finished_update_is_judged_on_images_that_are_supplied_afterwards(
     changed = {
         path.name for path, digest in digests(run).items() if before.get(path) != digest and path.suffix != '.jpg'
     }
-    assert changed - {'.lock'} == {'gate.json', 'report.html', 'late-0.json', 'domain-0.json'}
+    assert changed - {'.lock'} == {'gate.json', 'report.html', 'late-0.json', 'domain-0.json', 'scalars.json'}
     assert persons_checked(run, 0) == 1
 
     # Without any flag, it is judged on the same images and by the same limits.
