@@ -2,8 +2,8 @@ import re
 
 import pytest
 from label_files import BOX, frames_of, kitti_row, kitti_with, put
-from mmclad.deploy.data_flags import DataFlags
 
+from mmclad.deploy.labels import Labels
 from mmclad.errors import InputError
 
 DONT_CARE = 'DontCare -1 -1 -10 50 5 70 15 -1 -1 -1 -1000 -1000 -1000 -10\n'
@@ -43,7 +43,7 @@ def test_image_sets_give_the_splits_and_dont_care_is_no_class(mmclad, tmp_path):
         ['data', 'train', '2', '4', '2', '2'],
         ['data', 'val', '1', '2', '1', '1'],
     ]
-    table, _ = DataFlags(str(tmp_path), 'kitti').as_written()  # what --add-classes chooses from
+    table, _ = Labels(str(tmp_path), 'kitti').as_written()  # what --add-classes chooses from
     assert {table.classes[label] for frame in table.frames for label in frame.labels} == {'car'}
 
 

@@ -27,12 +27,12 @@ from label_files import (
     voc_with,
     yolo_with,
 )
-from mmclad.deploy.data_flags import DataFlags
 
 from mmclad.config.experiment import load_experiment
 from mmclad.datasets import images
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.scenario import filtered
+from mmclad.deploy.labels import Labels
 from mmclad.errors import InputError
 
 
@@ -93,7 +93,7 @@ def test_the_key_for_reviewed_labels_stays_out_of_other_configs(tmp_path):
     plain, reviewed = (load_experiment('demo/finetune', options) for options in ({}, {'scenario.reviewed': True}))
     assert 'reviewed' not in plain.config.scenario
     assert plain.differences(reviewed) == []  # so a stored run can be resumed with it
-    assert 'reviewed' not in DataFlags(str(put(tmp_path, five_cars('coco'))), 'new').scenario(['car'])
+    assert 'reviewed' not in Labels(str(put(tmp_path, five_cars('coco'))), 'new').scenario(['car'])
 
 
 def darknet(classes, label=1, **files):
