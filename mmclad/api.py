@@ -7,6 +7,7 @@ Each function imports its job when it is called, so that torch is loaded only if
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import wraps
 from importlib import import_module
 from numbers import Integral
@@ -17,7 +18,7 @@ from mmclad.boxes import Boxes, Detector
 from mmclad.errors import GateFailed, InputError, MmcladError, listing, reporting_full_disk
 from mmclad.files import portable_path
 from mmclad.files.scratch import command_scope
-from mmclad.results import Differences, Export, Gate, Inspection, Predictions, Report, Results, Scores, Selection
+from mmclad.results import Diff, Differences, Export, Gate, Inspection, Predictions, Report, Results, Scores, Selection
 
 if TYPE_CHECKING:
     from mmclad.deploy.gating import GateOptions
@@ -34,6 +35,7 @@ __all__ = [
     'MmcladError',
     'Run',
     'compare',
+    'diff',
     'export',
     'gate',
     'import_',
@@ -233,19 +235,28 @@ def gate(
     max_drop: Drop | None = None,
     max_precision_drop: Drop | None = None,
     max_recall_drop: Drop | None = None,
+    min_gain: Drop | None = None,
     thresholds: str | None = None,
+    limits: AnyPath | None = None,
+    answers: AnyPath | None = None,
+    out: AnyPath | None = None,
     **reading: Unpack[Reading],
 ) -> Gate:
-    """Judge a new model against an old one, on each domain's labels.
+    """Judge a new model against an old one, on each domain's labels or by the ``answers`` to a ``diff``.
 
     An update is judged again, and keeps that verdict, if it is given alone, or after its parent with no ``data``.
     """
-    from mmclad.deploy.gating import is_built_on, judge_again, judge_pair, parent_of
-    from mmclad.deploy.run import Run, open_model
+    from mmclad.deploy.gating import is_built_on, judge_again, parent_of
+    from mmclad.deploy.pairs import judge_pair, open_judged
+    from mmclad.deploy.run import Run, place_for_output
+    from mmclad.report.verdict_files import VerdictFiles
 
-    after = open_model(old if new is None else new)
-    before = parent_of(after) if new is None else open_model(old)
+    after = open_judged(old if new is None else new)
+    before = parent_of(after) if new is None else open_judged(old)
     options = _gate_options(max_drop, max_precision_drop, max_recall_drop, thresholds)
+    options = replace(options, min_gain=_drops(min_gain), answers=_path(answers) if answers else None)
+    options = options.over_file(_path(limits)) if limits else options
+    files = VerdictFiles(place_for_output(before, place_for_output(after, out))) if out else None
 
     def labels_by_domain(usual_name: str) -> dict[str, 'Labels']:
         paths = _by_domain(data, [usual_name], '--data')
@@ -253,8 +264,36 @@ def gate(
 
     if new is None or (not data and is_built_on(after, before)):
         update = Run(after.name)  # not the caller's object, whose files are about to change
-        return judge_again(update, Run(before.name), options, labels_by_domain(update.results.rows[-1])).as_json()
-    return judge_pair(before, after, options, labels_by_domain('data')).as_json()
+        judged = judge_again(update, Run(before.name), options, labels_by_domain(update.results.rows[-1]))
+    else:
+        judged = judge_pair(before, after, options, labels_by_domain('data'))
+    if files:
+        files.write(judged, before.name, after.name)
+    return judged.verdict.as_json()
+
+
+@_job
+def diff(
+    old: Model,
+    new: Model,
+    footage: Paths,
+    *,
+    out: AnyPath,
+    questions: int = 100,
+    every: float | None = None,
+    min_score: float | None = None,
+    seed: int = 0,
+) -> Diff:
+    """Find where two models disagree on footage without labels, and write a page that asks a person about a sample."""
+    from mmclad.datasets.footage import Footage
+    from mmclad.deploy.diff import diff
+    from mmclad.deploy.run import open_model, place_for_output
+
+    before = open_model(old)
+    after = open_model(new)
+    place = place_for_output(before, place_for_output(after, out))
+    stills = Footage(map(portable_path, _texts(footage)), _every(every))
+    return diff(before, after, stills, _count(questions, '--questions'), place, _score(min_score), abs(seed))
 
 
 @_job

@@ -47,6 +47,20 @@ class Gate(JsonObject):
     new_domain: str
     replace_thresholds: bool
     lines: list[Any]
+    dropped_classes: list[str]
+    review: Any  # None without answers
+
+
+class Diff(JsonObject):
+    """What two models' disagreements show before anyone has answered, and the questions about them."""
+
+    path: Path  # of the page
+    frames: int
+    boxes: dict[str, int]  # that the old and the new model keep
+    per_class: dict[str, dict[str, int]]  # the boxes gained and lost
+    flicker: Any  # of the old and the new model. None without video
+    dropped_classes: list[str]
+    questions: list[Any]
 
 
 class Scores(JsonObject):
@@ -66,6 +80,7 @@ class Differences(JsonObject):
     resamples: int
     summary: dict[str, Any]
     per_class: dict[str, Any]
+    images: dict[str, int]  # of each domain, where two versions are compared on those that they share
     scored: Results  # no key of the JSON: the results of the run on whose images the two are compared
 
 
@@ -113,4 +128,5 @@ class Inspection(JsonObject):
 
     classes: list[str]
     tasks: list[Any]
+    lineage: list[Any]  # of a run
     counts: list[list[Cell]]  # no key of the JSON: a table with a row for each split, under its header

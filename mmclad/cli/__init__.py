@@ -37,6 +37,7 @@ COMMANDS = {
     'select': ('models', 'pick the frames of some footage that are worth labelling, and say whether it is new'),
     'update': ('training', 'teach a finished run one more domain, and check what it kept'),
     'gate': ('models', 'judge a new model against an old one, or an update again'),
+    'diff': ('models', 'ask a person about where two models disagree, to judge them without labels'),
     'export': ('models', "write a run's model as files that need no mmclad"),
     'predict': ('models', 'find objects with any model, as JSON and drawn'),
     'test': ('models', 'score any model on labels, or a run again'),

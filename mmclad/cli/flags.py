@@ -174,16 +174,9 @@ def paths_by_domain(words: Sequence[str], flag: str) -> str | dict[str, str]:
 
 def drops(words: Sequence[str], flag: str) -> dict[str, float]:
     """The points of each target, from words such as ``1.5``, ``person=0.5`` and ``person@small=1``."""
-    by_target = {}
-    for word in words:
-        target, _, number = word.rpartition('=')
-        if not number.strip().replace('.', '', 1).isdecimal():
-            raise InputError(
-                f'{flag} takes POINTS or CLASS=POINTS or CLASS@SLICE=POINTS, as in 1.5, person=0.5 or person@small=1, '
-                f'and got "{word}".'
-            )
-        by_target[target] = float(number)
-    return by_target
+    from mmclad.gate.limits import points_by_target  # only now, so that other commands start sooner
+
+    return points_by_target(words, flag)
 
 
 def _renames(words: Sequence[str], flag: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: ``predict``, ``select``, ``test``, ``gate`` and ``export``."""
+"""The commands that use a trained model: ``predict``, ``select``, ``test``, ``gate``, ``diff`` and ``export``."""
 
 import shlex
 from argparse import ArgumentParser
@@ -10,10 +10,11 @@ from mmclad import api
 from mmclad.cli import flags
 from mmclad.engine.cores import Launch
 from mmclad.errors import GateFailed, listing, printable
-from mmclad.gate.clearance import clearance_text, failures
+from mmclad.gate.clearance import clearance_text
+from mmclad.gate.sentences import failures, headlines
 from mmclad.gate.verdict import Verdict
-from mmclad.report.tables import results_text, slices_text, table
-from mmclad.report.verdicts import verdict_text
+from mmclad.report.tables import cell_text, results_text, slices_text, table
+from mmclad.report.verdicts import verdict_markdown, verdict_text
 from mmclad.runs.folder import RunFolder
 
 
@@ -88,23 +89,72 @@ def run_test(as_json: bool, **keywords: Any) -> None:
 
 def declare_gate(parser: ArgumentParser) -> None:
     """The arguments of ``gate``."""
-    parser.add_argument('old', metavar='OLD', help=f'{flags.MODEL_HELP}; alone, an update to judge again')
+    summary = f'{flags.MODEL_HELP}; or a COCO file of predictions; or alone, an update to judge again'
+    parser.add_argument('old', metavar='OLD', help=summary)
     parser.add_argument('new', nargs='?', metavar='NEW', help='the model that is to take its place')
     flags.add_parsed(parser, '--data', 'NAME=PATH', 'labelled images of each domain', flags.paths_by_domain)
+    parser.add_argument('--answers', metavar='FILE', help='the answers.json of a review, in the folder of mmclad diff')
     flags.add_reading_flags(parser)
     flags.add_limit_flags(parser)
+    flags.add_parsed(parser, '--min-gain', 'NAME=POINTS', "how far a domain's AP must rise", flags.drops)
+    parser.add_argument('--limits', metavar='FILE', help='those flags as keys of a YAML or JSON file; a flag wins')
+    parser.add_argument('--out', metavar='DIR', help='write gate.json, verdict.md and report.html there')
+    printed = parser.add_mutually_exclusive_group()
+    printed.add_argument('--json', dest='as_json', action='store_true', help='print JSON alone')
+    printed.add_argument('--markdown', action='store_true', help='print Markdown alone, for a pull request')
+    flags.add_allow_import(parser)
+
+
+def run_gate(as_json: bool, markdown: bool, **keywords: Any) -> int:
+    """Judge, and print the verdict."""
+    gate = api.gate(**keywords)
+    verdict = Verdict.from_json(gate)
+    if as_json:
+        flags.print_json(gate)
+    elif markdown:
+        print(verdict_markdown(verdict), end='')
+    else:
+        if sentences := headlines(verdict):
+            print(*map(printable, sentences), '', sep='\n')
+        show_verdict(verdict)
+    return 0 if gate.passed else GateFailed.exit_status
+
+
+def declare_diff(parser: ArgumentParser) -> None:
+    """The arguments of ``diff``."""
+    parser.add_argument('old', metavar='OLD', help=flags.MODEL_HELP)
+    parser.add_argument('new', metavar='NEW', help='the model that is to take its place')
+    parser.add_argument('footage', nargs='+', metavar='FOOTAGE', help=flags.FOOTAGE_HELP)
+    parser.add_argument('--out', required=True, metavar='DIR', help='where review.html and questions.json go')
+    parser.add_argument('--questions', type=flags.positive_int, default=100, metavar='N', help='default: %(default)s')
+    flags.add_every(parser)
+    flags.add_min_score(parser, 'the least score of a box')
+    parser.add_argument('--seed', type=int, default=0, help='chooses the sample (default: %(default)s)')
     flags.add_json(parser)
     flags.add_allow_import(parser)
 
 
-def run_gate(as_json: bool, **keywords: Any) -> int:
-    """Judge, and print the verdict."""
-    gate = api.gate(**keywords)
+def run_diff(as_json: bool, **keywords: Any) -> None:
+    """Compare, and print the signs and what to do next."""
+    diff = api.diff(**keywords)
     if as_json:
-        flags.print_json(gate)
-    else:
-        show_verdict(Verdict.from_json(gate))
-    return 0 if gate.passed else GateFailed.exit_status
+        flags.print_json(dict(diff, path=str(diff.path)))
+        return
+    print('In {} frames the old model has {old} boxes, and the new one {new}.'.format(diff.frames, **diff['boxes']))
+    if not diff.questions:
+        print('They agree on every box, so there is nothing to ask.')
+        return
+    print(table(['class', 'gained', 'lost'], [[name, *counts.values()] for name, counts in diff['per_class'].items()]))
+    if diff.flicker:
+        old, new = (cell_text(diff['flicker'][side]['percent']) for side in ('old', 'new'))
+        print(f'Flicker, in boxes that last one frame or miss one, per 100: {old} before, {new} after.')
+    command = shlex.join(['mmclad', 'gate', keywords['old'], keywords['new'], '--answers'])
+    for line in (
+        'These are signs, not proof: a box that is gained may be an object, or a false alarm.',
+        f'Open {diff.path}, and answer its {len(diff.questions)} questions. With the answers saved beside it:',
+        f'  {command} {shlex.quote(str(diff.path.with_name("answers.json")))}',
+    ):
+        print(printable(line))
 
 
 def show_verdict(verdict: Verdict, ending: str | None = None, advice: str = '') -> None:

@@ -8,7 +8,8 @@ from mmclad.cli import flags
 from mmclad.cli.models import show_verdict
 from mmclad.engine.cores import Launch
 from mmclad.errors import InputError, MmcladError, listing, printable
-from mmclad.gate.verdict import Verdict, headline
+from mmclad.gate.sentences import headline
+from mmclad.gate.verdict import Verdict
 from mmclad.report.tables import caption, results_text, scores_text
 from mmclad.studies.candidates import parse_grid
 

@@ -17,6 +17,7 @@ from mmclad.datasets.footage import warn_of_unreadable
 from mmclad.datasets.frames import Frame, frames_where
 from mmclad.datasets.holdout import source_name
 from mmclad.datasets.images import open_rgb
+from mmclad.datasets.video import Still
 from mmclad.errors import InputError
 from mmclad.files import sha256
 
@@ -88,6 +89,20 @@ class Fingerprints:
             np.array([sketch for _, sketch in read], np.float16).reshape(-1, _SKETCH_LENGTH + 3),
             np.packbits(np.array(list(map(_layout, frames)), bool).reshape(-1, _WIDTH * _HEIGHT), axis=1),
             np.array(list(map(_numbered_name, frames)), np.int64).reshape(-1, 2),
+        )
+
+    @classmethod
+    def of_still(cls, still: Still) -> 'Fingerprints':
+        """That of an image file, or of a video's frame, which has no file to hash."""
+        if still.pixels is None:
+            frame = Frame.unlabelled(0, still.source)
+            digest, sketch = _digest_and_sketch(still.source)
+        else:
+            frame = Frame.unlabelled(0, Path(still.name))
+            digest, sketch = 0, _sketch(fingerprint(still.pixels))
+        layouts = np.packbits(_layout(frame).reshape(1, -1), axis=1)
+        return cls(
+            np.array([digest], np.uint64), sketch[None].astype(np.float16), layouts, np.array([_numbered_name(frame)])
         )
 
     @classmethod
@@ -196,9 +211,11 @@ def _digest_and_sketch(path: Path) -> tuple[int, np.ndarray]:
 @lru_cache(2**18)
 def _read_once(path: Path, size: int, changed: int) -> tuple[int, np.ndarray]:
     """A command asks for the same image several times. The file's size and time tell whether it is still that."""
-    print_ = fingerprint(path)
-    sketch = np.r_[print_[:-3] @ _projection(), print_[-3:]]
-    return int(sha256(path)[:16], 16), sketch.astype(np.float16)
+    return int(sha256(path)[:16], 16), _sketch(fingerprint(path))
+
+
+def _sketch(print_: np.ndarray) -> np.ndarray:
+    return np.r_[print_[:-3] @ _projection(), print_[-3:]].astype(np.float16)
 
 
 @cache

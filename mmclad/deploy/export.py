@@ -15,12 +15,13 @@ from mmclad.deploy.onnx.model import DESCRIPTION as ONNX_DESCRIPTION
 from mmclad.deploy.onnx.model import GRAPH as ONNX_GRAPH
 from mmclad.deploy.run import AnyPath, Run
 from mmclad.errors import InputError, listing
-from mmclad.evaluation.operating_points import BEST_F1, DEFAULT_MIN_SCORE, ThresholdRule
+from mmclad.evaluation.operating_points import DEFAULT_MIN_SCORE, ThresholdRule
 from mmclad.files import check_format, read_json, write_bytes, write_json, writing_to
 from mmclad.files.outputs import Output
 from mmclad.files.scratch import Scratch
 from mmclad.gate.clearance import clear
-from mmclad.gate.verdict import Verdict, verdict_notes
+from mmclad.gate.sentences import verdict_notes
+from mmclad.gate.verdict import Verdict
 from mmclad.results import Export
 
 THRESHOLDS = 'thresholds.json'
@@ -38,7 +39,7 @@ class Shipment:
         self.place = run.outside(out, '--out')
         self.clearance = clear(run, force)
         # The verdict is on the model at the thresholds of the gate's rule.
-        self._rule = str(ThresholdRule.parse((self.clearance.threshold_rule or BEST_F1) if rule is None else rule))
+        self._rule = str(ThresholdRule.parse(run.threshold_rule if rule is None else rule))
 
     def claim(self, names: Sequence[str]) -> None:
         """Refuse a place that cannot take these files, before the checks, which can take minutes."""

@@ -1,36 +1,32 @@
-"""Takes an update from its checks to its verdict, judges one again, or judges any two detectors on labels."""
+"""Takes an update from its checks to its verdict, or judges a finished one again."""
 
 import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
-import numpy as np
 from mmengine.config import ConfigDict
 
 from mmclad.config.experiment import Experiment, experiment_of
-from mmclad.config.schema import EvaluationSpec, GateSpec, Settings, SplitSpec, normalize_name
-from mmclad.datasets.class_graph import ClassGraph
-from mmclad.datasets.near_duplicates import Fingerprints
+from mmclad.config.schema import GateSpec, Settings, SplitSpec, normalize_name
+from mmclad.deploy.diff import reviewed
 from mmclad.deploy.further_evidence import LateEvidence, LateJudge, memory_evidence, model_labelled
 from mmclad.deploy.labels import Labels
 from mmclad.deploy.models import Model
 from mmclad.deploy.run import Run
-from mmclad.deploy.testing import given_split, predict_splits, unseen_split
-from mmclad.deploy.thresholds import choose_thresholds, thresholds_on
-from mmclad.errors import InputError, listing
-from mmclad.evaluation.detections import Detections, Predicted, pool
+from mmclad.deploy.thresholds import choose_thresholds
+from mmclad.errors import InputError
+from mmclad.evaluation.detections import Predicted
 from mmclad.evaluation.operating_points import BEST_F1, ThresholdRule
-from mmclad.evaluation.own_predictions import OwnPredictions
 from mmclad.gate.clearance import clear, clearance_text
-from mmclad.gate.evidence import OLD, Evidence, stored_evidence
-from mmclad.gate.judging import judge, unchecked_labels
-from mmclad.gate.limits import Drops, Limits, check_measurable, set_limits
+from mmclad.gate.evidence import OLD, stored_evidence
+from mmclad.gate.judging import Judged, judge, unchecked_labels
+from mmclad.gate.limits import Drops, Limits, check_measurable, read_limits, set_limits, with_min_gain
 from mmclad.gate.tracking import log_verdict
-from mmclad.gate.verdict import ChosenThresholds, Verdict, read_verdict, write_verdict
+from mmclad.gate.verdict import Verdict, read_verdict, write_verdict
 from mmclad.report.page import write_report
 from mmclad.runs.check_data import check_sets_with_images
-from mmclad.runs.check_sets import Provenance
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.run import FinishedRun
 
@@ -47,6 +43,18 @@ class GateOptions:
     drops: Drops = field(default_factory=dict)
     thresholds: str | None = None  # their rule
     force: bool = False
+    min_gain: Mapping[str, float] = field(default_factory=dict)  # by domain
+    answers: Path | None = None
+
+    def over_file(self, path: Path) -> 'GateOptions':
+        """With the limits of a file, wherever these options set none."""
+        drops, min_gain, thresholds = read_limits(path)
+        return replace(
+            self,
+            drops={measure: {**drops[measure], **self.drops.get(measure, {})} for measure in drops},
+            min_gain={**min_gain, **self.min_gain},
+            thresholds=self.thresholds or thresholds,
+        )
 
 
 def run_update(parent: Run, experiment: Experiment, options: GateOptions, launcher: str | None, resume: bool) -> None:
@@ -72,10 +80,10 @@ def run_update(parent: Run, experiment: Experiment, options: GateOptions, launch
     from mmclad import jobs  # only now, so that a mistake shows before torch has loaded
 
     if jobs.train(experiment, launcher, resume, writes_report=False):
-        _judge_update(Run(folder.path), parent, given, gate, late, '--check-data')
+        _judge_update(Run(folder.path), parent, given, gate, late, options, '--check-data')
 
 
-def judge_again(update: Run, parent: Run, options: GateOptions, labels: Mapping[str, Labels]) -> Verdict:
+def judge_again(update: Run, parent: Run, options: GateOptions, labels: Mapping[str, Labels]) -> Judged:
     """Judge a finished update by other limits, or on further ``labels`` of its domains. Nothing is trained."""
     settings = update.settings
     gate = _gate_spec(update.classes, options, parent, settings, update)
@@ -86,90 +94,24 @@ def judge_again(update: Run, parent: Run, options: GateOptions, labels: Mapping[
         keys = dict(keep_empty=None, reviewed=None) | reading
         given.scenario = given.scenario.model_copy(update={key: keys[key] for key in _READING_KEYS})
     late = _LateLabels.of(given, settings, parent, is_finished=True)
-    return _judge_update(update, parent, given, gate, late, '--data')
+    return _judge_update(update, parent, given, gate, late, options, '--data')
 
 
 def parent_of(update: Model) -> Run:
     """The run that an update was built on, where that was then."""
     if not (isinstance(update, Run) and update.is_update):
         raise InputError(f'{update.name} is no update, so give the model to judge after it: mmclad gate OLD NEW.')
-    folder = RunFolder(str(update.settings.parent))
-    if not (folder.is_finished and folder.read_record().id == update.record.parent):
+    if not (parent := update.find_parent()):
         raise InputError(
-            f'The run that {update.name} was built on is no longer in {folder.path}. Say where it is: '
+            f'The run that {update.name} was built on is no longer in {update.settings.parent}. Say where it is: '
             f'mmclad gate PARENT {update.name}.'
         )
-    return Run(folder.path)
+    return Run(parent.path)
 
 
 def is_built_on(new: Model, old: Model) -> bool:
     """Whether one model is an update of the other."""
     return isinstance(new, Run) and isinstance(old, Run) and new.record.parent == old.record.id
-
-
-def judge_pair(old: Model, new: Model, options: GateOptions, labels: Mapping[str, Labels]) -> Verdict:
-    """Judge two detectors on the labelled images of some domains, in the old one's classes. Nothing is written."""
-    if not labels:
-        raise InputError('Give labelled images to judge the two models on: --data NAME=PATH.')
-    classes = old.classes
-    to_old = _shared_labels(old, new)
-    limits = set_limits(options.drops, classes)
-    shipped_rules = (model.shipped['threshold_rule'] for model in (old, new) if model.shipped)
-    rule = ThresholdRule.parse(options.thresholds or next(shipped_rules, BEST_F1))
-    trained = Fingerprints.join([old.trained_on, new.trained_on])
-    splits = [unseen_split(given_split(old, part)[1], trained) for part in labels.values()]
-    check_measurable(limits, {split.task: split.frames for split in splits}, classes, '--data')
-    before = predict_splits(old, splits)
-    after = [replace(part, found=_relabelled(part.found, to_old)) for part in predict_splits(new, splits)]
-    evidence = []
-    for split, parent, now in zip(splits, before, after, strict=True):
-        for model, found in ((old, parent.found), (new, now.found)):
-            if OwnPredictions.of(split.frames, list(map(found.of_image, range(len(split.frames))))).is_all:
-                raise InputError(
-                    f"The labels in {split.ann_file} are the predictions of {model.name}. Give a person's."
-                )
-        provenance = Provenance(classes, maybe_trained_on=split.name == 'train')
-        evidence.append(Evidence(split.task, OLD, split.frames, now.found, parent.found, provenance=provenance))
-    spec = old.evaluation if isinstance(old, Run) else EvaluationSpec()
-    thresholds = _shipped_thresholds(old, np.arange(len(classes)), classes, pool(before), spec, rule)
-    own = _shipped_thresholds(new, to_old, classes, pool(after), spec, rule)
-    verdict = judge(evidence, classes, spec, limits, thresholds, own)
-    # A public model has dozens of classes that these labels are not about.
-    listed = [name for name in classes if any(line.name == name for line in verdict.listed_lines)]
-    lines = [line for line in verdict.lines if line.name in (None, *listed)]
-    return replace(verdict, classes=listed, lines=lines, is_update=False)
-
-
-def _shared_labels(old: Model, new: Model) -> np.ndarray:
-    """The old model's label for each of the new one's, or -1. A class that the new one lacks counts as lost."""
-    matched = ClassGraph.load().match(new.classes, old.classes)
-    if not matched:
-        raise InputError(f'{old.name} has {listing(old.classes)}, and {new.name} has none of those classes.')
-    if dropped := [name for name in old.classes if name not in matched.values()]:
-        logger.warning('%s lacks the classes %s, so their objects count as lost.', new.name, listing(dropped))
-    return np.array([old.classes.index(matched[name]) if name in matched else -1 for name in new.classes])
-
-
-def _relabelled(found: Detections, labels: np.ndarray) -> Detections:
-    return replace(found, labels=labels[found.labels]).only(labels[found.labels] >= 0)
-
-
-def _shipped_thresholds(
-    model: Model,
-    labels: np.ndarray,
-    classes: Sequence[str],
-    found: Predicted,
-    spec: EvaluationSpec,
-    rule: ThresholdRule,
-) -> ChosenThresholds:
-    """A run's or an export's own thresholds, by the names of ``classes``. Another model's are chosen on the labels."""
-    if not (isinstance(model, Run) or (model.shipped and model.shipped['threshold_rule'] == str(rule))):
-        chosen = thresholds_on(found, classes, spec, rule)
-        note = f'{model.name} has none by this rule, so they are chosen on these labels.'
-        return replace(chosen, notes=[note, *chosen.notes])
-    own = model.thresholds(str(rule))
-    named = {classes[label]: score for label, score in zip(labels.tolist(), own.values(), strict=True) if label >= 0}
-    return ChosenThresholds(str(rule), dict.fromkeys(classes) | named, [])
 
 
 @dataclass(frozen=True)
@@ -213,6 +155,7 @@ def _gate_spec(
         inherited, rule = _limits_so_far(verdict, stored)
     else:
         inherited, rule = _limits_so_far(read_verdict(parent), parent.settings.gate)
+        inherited = replace(inherited, min_gain={})  # a gain was demanded of that one update
     limits = set_limits(options.drops, classes, inherited)
     chosen = dict(limits=asdict(limits), thresholds=str(ThresholdRule.parse(options.thresholds or rule)))
     if limits != set_limits(options.drops, classes):
@@ -255,16 +198,25 @@ def _changed(experiment: Experiment, change: Callable[[ConfigDict], None]) -> Ex
 
 
 def _judge_update(
-    update: Run, parent: Run, given: Settings, gate: GateSpec, late: _LateLabels | None, data_flag: str
-) -> Verdict:
+    update: Run,
+    parent: Run,
+    given: Settings,
+    gate: GateSpec,
+    late: _LateLabels | None,
+    options: GateOptions,
+    data_flag: str,
+) -> Judged:
     """Store an update's verdict, and its report."""
     limits = Limits.from_json(gate.limits)
     rule = ThresholdRule.parse(gate.thresholds)
+    review = reviewed(parent, update, options.answers, limits) if options.answers else None
     with update.folder.claim(resume=True):
         supplied = late.judged(update, parent, given.model_copy(update=dict(gate=gate))) if late else []
         evidence = stored_evidence(update, [part.evidence for part in supplied])
         old = {part.domain: part for part in evidence if part.footage == OLD and part.is_labelled}
         check_measurable(limits, {domain: part.frames for domain, part in old.items()}, parent.classes, data_flag)
+        labelled = list(dict.fromkeys(part.domain for part in evidence if part.is_labelled))
+        limits = with_min_gain(limits, options.min_gain, labelled, usual=update.results.rows[-1])
         for part in supplied:
             part.store(update, given)
             update = Run(update.path)  # its check sets have changed
@@ -274,8 +226,9 @@ def _judge_update(
         thresholds = choose_thresholds(parent, parent, rule, on_check_sets)
         own_thresholds = choose_thresholds(update, update, rule)
         verdict = judge(evidence, update.classes, update.evaluation, limits, thresholds, own_thresholds)
-        verdict = verdict.after(read_verdict(update))
+        earlier = read_verdict(update)
+        verdict = replace(verdict, review=review or (earlier.review if earlier else None)).after(earlier)
         write_verdict(update.folder, verdict)
         write_report([update], update.folder.report)
         log_verdict(update, verdict)
-    return verdict
+    return Judged(verdict, evidence, update.classes, update.evaluation)

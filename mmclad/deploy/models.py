@@ -14,12 +14,14 @@ from PIL import Image
 from mmclad.boxes import Boxes, Detector
 from mmclad.config.experiment import Experiment
 from mmclad.config.names import normalize_name
+from mmclad.datasets.class_graph import ClassGraph
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.images import open_rgb
 from mmclad.datasets.near_duplicates import Fingerprints
 from mmclad.datasets.video import Still
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.operating_points import ThresholdRule
+from mmclad.files import portable_path, sha256
 
 if TYPE_CHECKING:
     from mmclad.detection.scoring import Inference
@@ -34,6 +36,7 @@ Thresholds = dict[str, float | None]
 _AT_ONCE = 8  # images that a detector is given in one call
 _THUMBNAIL = (8, 8)
 _LEAST_FALLBACK = 0.5
+_WEIGHTS = ('model.pth', 'model.onnx', 'model.safetensors')
 
 
 def _ignore(images: int) -> None:
@@ -83,6 +86,13 @@ class Model(ABC):
         if rule is not None and str(ThresholdRule.parse(rule)) != (self.shipped or {}).get('threshold_rule'):
             raise InputError(f'{self.name} has no held-out images to choose thresholds on. Give --min-score, or a run.')
         return dict(self.shipped['thresholds']) if self.shipped else dict.fromkeys(self.classes)
+
+    @property
+    def identity(self) -> str:
+        """What tells it from other models, wherever it lies."""
+        path = portable_path(self.name)
+        files = filter(Path.is_file, (path, *(path / name for name in _WEIGHTS)))
+        return next(map(sha256, files), self.name)
 
     @property
     def trained_on(self) -> Fingerprints:
@@ -231,6 +241,15 @@ def pixels_of(image: AnyImage) -> np.ndarray:
         kind = f'{image.dtype} of shape {image.shape}' if isinstance(image, np.ndarray) else type(image).__name__
         raise InputError(f'An image must be an array of height by width by RGB, in uint8, and this is {kind}.')
     return np.ascontiguousarray(image)
+
+
+def shared_labels(old: Sequence[str], new: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """For each class of the old model and of the new one, its label in the old one. It is -1 unless both have it."""
+    matched = ClassGraph.load().match(new, old)
+    if not matched:
+        raise InputError(f'The old model has {listing(old)}, and the new one none of those classes: {listing(new)}.')
+    of_old = [label if name in matched.values() else -1 for label, name in enumerate(old)]
+    return np.array(of_old), np.array([old.index(matched[name]) if name in matched else -1 for name in new])
 
 
 def least_scores(thresholds: Thresholds, fallback: float | None = None) -> list[float]:

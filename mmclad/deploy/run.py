@@ -117,6 +117,12 @@ class Run(FinishedRun, TorchModel):
         return chosen.classes
 
     @property
+    def threshold_rule(self) -> str:
+        """The rule by which its gate chose thresholds, and an export does."""
+        verdict = read_verdict(self)
+        return verdict.thresholds.rule if verdict and verdict.thresholds else BEST_F1
+
+    @property
     def trained_on(self) -> Fingerprints:
         return self.trained.prints
 

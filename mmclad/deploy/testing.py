@@ -72,7 +72,9 @@ def score_stream(run: Run, options: Mapping[str, Any], launcher: str | None) -> 
         return _as_one_row(run.results, trainer.test(run.folder, run.results))
 
 
-def given_split(model: Model, labels: Labels, name: str | None = None) -> tuple[ScenarioSpec, Split]:
+def given_split(
+    model: Model, labels: Labels, name: str | None = None, needs_images: bool = True
+) -> tuple[ScenarioSpec, Split]:
     """A user's labels in a model's classes. If they have several splits, that of this name, or else test or val."""
     labels = replace(labels, data=labels.val_data or labels.data, val_data=None)
     splits = [part.split for part in label_sets(labels.path)]
@@ -89,7 +91,7 @@ def given_split(model: Model, labels: Labels, name: str | None = None) -> tuple[
         logger.warning('%s has no labels, so scores are on val.', split.ann_file)
         (split,) = scenario.splits('val')
     try:
-        check_images([split])
+        check_images([split] if needs_images else [])
         check_boxes([split])
         check_empty_frames(scenario, [split])
         scenario.note_unused_files()

@@ -12,11 +12,12 @@ import numpy as np
 
 from mmclad.config.names import Interpolation
 from mmclad.evaluation.matching import ClassMatches
-from mmclad.evaluation.precision import average_precision
+from mmclad.evaluation.precision import area_under_curves, average_precision
 from mmclad.evaluation.summary import CropLabels, class_accuracy, to_json
 
 RESAMPLES = 1000
 _CELLS_AT_ONCE = 2**22
+_MOST_POINTS = 400
 
 
 @dataclass(frozen=True)
@@ -58,25 +59,45 @@ class Difference:
 def draws(name: str, images: int, resamples: int) -> np.ndarray:
     """How often each image counts: once in the first row, and drawn with replacement in the others."""
     drawn = np.random.default_rng(zlib.crc32(name.encode())).multinomial(images, np.full(images, 1 / images), resamples)
-    return np.vstack([np.ones(images, np.int32), drawn], dtype=np.int32, casting='unsafe')
+    # With an image's weights side by side, which is how they are summed.
+    return np.asfortranarray(np.vstack([np.ones(images), drawn], dtype=np.float32, casting='unsafe'))
 
 
 def resampled_precision(
     matches: Sequence[ClassMatches], weights: np.ndarray, interpolation: Interpolation
 ) -> np.ndarray:
-    """The average precision of each class (columns) on each draw of the images (rows)."""
-    return np.stack(
-        [
-            np.concatenate(
-                [
-                    average_precision(found, chunk, interpolation).mean(0)
-                    for chunk in _chunks(weights, len(found.images))
-                ]
-            )
-            for found in matches
-        ],
-        axis=-1,
-    )
+    """The average precision of each class (columns) on each draw of the images (rows). The first is the real one."""
+    by_image = np.ascontiguousarray(weights.T, np.float32)
+    objects = weighted_sums(by_image.T, np.stack([found.objects for found in matches], axis=1))
+    scores = np.full(objects.shape, np.nan)
+    for label in np.flatnonzero(objects[0]):
+        found = matches[label]
+        curves = (_curves(found.images, hit, miss, by_image) for hit, miss in zip(found.hit, found.miss, strict=True))
+        drawn = np.mean([area_under_curves(*curve, objects[:, label], interpolation) for curve in curves], axis=0)
+        # A thinned curve is a little off, by about as much in each draw.
+        exact = average_precision(found, interpolation).mean()
+        scores[:, label] = np.r_[exact, drawn[1:] + (exact - drawn[0])]
+    return scores
+
+
+def weighted_sums(weights: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The sum of some counts by image, on each draw. In float32 it is quick, and exact up to 16 million."""
+    return (weights.astype(np.float32, copy=False) @ counts.astype(np.float32)).astype(np.float64)
+
+
+def _curves(images: np.ndarray, hit: np.ndarray, miss: np.ndarray, by_image: np.ndarray) -> list[np.ndarray]:
+    """On each draw, the hits and all judged detections so far. A curve has a point for each hit, or for several."""
+    from scipy.sparse import csr_array  # only now, since it takes a moment
+
+    total = max(int(hit.sum()), 1)
+    points = min(total, _MOST_POINTS)
+    point = (hit.cumsum() - hit) * points // total  # a miss counts against the next hit
+    curves = []
+    for is_counted in (hit, (hit | miss) & (point < points)):
+        places = point[is_counted], images[is_counted]
+        counts = csr_array((np.ones(len(places[0]), np.float32), places), shape=(points, len(by_image)))
+        curves.append((counts @ by_image).T.cumsum(axis=1, dtype=np.float64))
+    return curves
 
 
 def resampled_accuracy(truth: CropLabels, rows: Sequence[Sequence[int]], classes: int, resamples: int) -> np.ndarray:

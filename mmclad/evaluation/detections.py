@@ -31,6 +31,11 @@ class Detections:
         return cls(images, boxes, scores, np.concatenate([found.labels for found in per_image]))
 
     @classmethod
+    def concatenate(cls, parts: Sequence['Detections']) -> 'Detections':
+        """The rows of all parts in turn, which are of the same frames."""
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+    @classmethod
     @without_collection()
     def read(cls, path: Path, truth: FrameTable) -> 'Detections':
         """Read a COCO results file that refers to the images and categories of ``truth``."""
@@ -50,6 +55,11 @@ class Detections:
         images, labels = (np.array(lists[key], np.int64) for key in ('images', 'labels'))
         return cls(images, np.array(lists['boxes'], float).reshape(-1, 4), np.array(lists['scores'], float), labels)
 
+    @property
+    def size(self) -> int:
+        """How many there are."""
+        return len(self.scores)
+
     def as_lists(self) -> dict[str, list[Any]]:
         """Each column as plain values."""
         return {key: column.tolist() for key, column in vars(self).items()}
@@ -63,6 +73,14 @@ class Detections:
         """The detections that ``kept`` picks."""
         rows = np.arange(len(self.scores))[kept]
         return Detections(self.images[rows], self.boxes.take(rows, axis=0), self.scores[rows], self.labels[rows])
+
+    def above(self, thresholds: np.ndarray) -> 'Detections':
+        """Those whose score reaches their class's threshold."""
+        return self.only(self.scores >= thresholds[self.labels])
+
+    def relabelled(self, labels: np.ndarray) -> 'Detections':
+        """With the new label that ``labels`` has for each old one. Those that get -1 are left out."""
+        return replace(self, labels=labels[self.labels]).only(labels[self.labels] >= 0)
 
     def to_coco(self, frames: Sequence[Frame], category_ids: Sequence[ImageId]) -> list[dict[str, Any]]:
         """The detections as a COCO results list."""
@@ -97,7 +115,7 @@ def pool(parts: Sequence[Predicted]) -> Predicted:
     """The frames of all parts in turn, with their detections."""
     starts = np.cumsum([0, *(len(part.frames) for part in parts)])
     moved = [replace(part.found, images=part.found.images + start) for part, start in zip(parts, starts, strict=False)]
-    return Predicted([frame for part in parts for frame in part.frames], _joined(moved))
+    return Predicted([frame for part in parts for frame in part.frames], Detections.concatenate(moved))
 
 
 def pool_distinct(parts: Sequence[Predicted], labels: Sequence[Sequence[int]]) -> Predicted:
@@ -114,8 +132,4 @@ def pool_distinct(parts: Sequence[Predicted], labels: Sequence[Sequence[int]]) -
         is_new = is_first[found.images] & ~is_taken[images[found.images], found.labels]
         moved.append(replace(found, images=images[found.images]).only(is_new))
         is_taken[images[:, None], np.array(labelled, int)] = True
-    return Predicted(frames, _joined(moved))
-
-
-def _joined(parts: Sequence[Detections]) -> Detections:
-    return Detections(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Detections)))
+    return Predicted(frames, Detections.concatenate(moved))

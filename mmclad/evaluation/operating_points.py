@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmclad.errors import InputError
+from mmclad.evaluation.bootstrap import weighted_sums
 from mmclad.evaluation.matching import ClassMatches
 
 BEST_F1 = 'f1'
@@ -81,11 +82,11 @@ def precision_and_recall(matches: ClassMatches, threshold: float, weights: np.nd
     They are NaN without objects. A class that has objects and no detection left has a precision of 0.
     """
     is_kept = matches.scores >= threshold
-    objects = weights @ matches.objects
-    hits, misses = (
-        weights @ np.bincount(matches.images[is_kept & kind[0]], minlength=weights.shape[1])
+    counts = [
+        np.bincount(matches.images[is_kept & kind[0]], minlength=weights.shape[1])
         for kind in (matches.hit, matches.miss)
-    )
+    ]
+    hits, misses, objects = weighted_sums(weights, np.stack([*counts, matches.objects], axis=1)).T
     undefined = np.where(objects > 0, 0, np.nan)
     return hits / np.maximum(hits + misses, 1) + undefined, hits / np.maximum(objects, 1) + undefined
 

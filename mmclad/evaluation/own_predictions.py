@@ -33,14 +33,16 @@ class OwnPredictions:
         is_own = np.array([len(part) > 0 and (abs(part) <= _EXACT).all() for part in offsets], bool)
         every = np.concatenate([np.empty((0, 4)), *offsets])
         is_matched = np.isfinite(every).all(1)
-        if len(every) < _FEWEST_BOXES or is_matched.mean() < _MOST:
+        boxes = np.concatenate([np.empty((0, 4)), *(frame.boxes[~frame.crowd] for frame in frames)])
+        # The same box in many frames, as of a parked car, is only one coincidence.
+        if len(np.unique(boxes, axis=0)) < _FEWEST_BOXES or is_matched.mean() < _MOST:
             return cls(is_own, is_all=False)
         # A format may cut the fractions off, or count pixels from 1.
         shift = np.median(every[is_matched], axis=0).clip(-1, 1)
-        sides = np.concatenate([frame.boxes[~frame.crowd, 2:] for frame in frames])
-        is_near = (abs(every - shift) <= np.maximum(_ENCODED * np.tile(sides, 2), _ROUNDED)).all(1)
+        sides = np.tile(boxes[:, 2:], 2)
+        is_near = (abs(every - shift) <= np.maximum(_ENCODED * sides, _ROUNDED)).all(1)
         # Someone who accepts most boxes of a good model, and corrects one in nearly every image, has reviewed them.
-        is_corrected = (abs(every - shift) > np.maximum(_CORRECTED * np.tile(sides, 2), _ROUNDED)).any(1)
+        is_corrected = (abs(every - shift) > np.maximum(_CORRECTED * sides, _ROUNDED)).any(1)
         images = np.repeat(np.arange(len(frames)), list(map(len, offsets)))
         is_reviewed = len(set(images[is_corrected])) >= _MOST * len(set(images))
         is_all = bool(is_near.mean() >= _MOST) and not is_reviewed

@@ -35,39 +35,34 @@ def all_thresholds(classes: Sequence[str], spec: ScoringRules) -> np.ndarray:
     return np.vstack([iou_thresholds('mAP', classes, spec), iou_thresholds('challenge', classes, spec)])
 
 
-def average_precision(matches: ClassMatches, weights: np.ndarray, interpolation: Interpolation) -> np.ndarray:
-    """One class's AP at each IoU threshold, or NaN if it has no objects.
-
-    Each row of ``weights`` says how often each image counts, and gives one column of the result.
-    """
-    objects = weights @ matches.objects
-    counted = weights.take(matches.images, axis=1)
-    all_so_far = counted.cumsum(axis=1)
-    result = np.zeros((len(matches.hit), len(weights)))
-    for row in np.flatnonzero(matches.hit.any(axis=1)):
-        hit = matches.hit[row]
-        miss = matches.miss[row]
+def average_precision(matches: ClassMatches, interpolation: Interpolation) -> np.ndarray:
+    """One class's AP at each IoU threshold, or NaN if it has no objects."""
+    objects = matches.objects.sum(keepdims=True)
+    result = []
+    for hit, miss in zip(matches.hit, matches.miss, strict=True):
         # Only hits can raise the precision envelope, so the curve is needed at them alone.
-        at = np.flatnonzero(hit)
-        ignored = np.flatnonzero(~(hit | miss))
-        hits = counted.take(at, axis=1).cumsum(axis=1)
-        judged = all_so_far.take(at, axis=1)
-        if len(ignored):
-            judged -= np.pad(counted[:, ignored].cumsum(axis=1), ((0, 0), (1, 0)))[:, ignored.searchsorted(at)]
-        recall = hits / np.maximum(objects, 1)[:, None]
-        envelope = np.maximum.accumulate((hits / np.maximum(judged, 1))[:, ::-1], axis=1)[:, ::-1]
-        if interpolation == 'voc':
-            result[row] = (np.diff(recall, axis=1, prepend=0) * envelope).sum(axis=1)
-        else:
-            reached = np.array([curve.searchsorted(_COCO_RECALLS) for curve in recall])
-            result[row] = np.take_along_axis(np.pad(envelope, ((0, 0), (0, 1))), reached, axis=1).mean(axis=1)
-    return np.where(objects > 0, 100 * result, np.nan)
+        judged = np.flatnonzero(hit[hit | miss]) + 1
+        result.append(area_under_curves(np.arange(1, len(judged) + 1)[None], judged[None], objects, interpolation))
+    return np.concatenate(result)
+
+
+def area_under_curves(
+    hits: np.ndarray, judged: np.ndarray, objects: np.ndarray, interpolation: Interpolation
+) -> np.ndarray:
+    """The AP of each row, which counts the hits and all judged detections so far, at each point of its curve."""
+    recall = hits / np.maximum(objects, 1)[:, None]
+    envelope = np.maximum.accumulate((hits / np.maximum(judged, 1))[:, ::-1], axis=1)[:, ::-1]
+    if interpolation == 'voc':
+        area = (np.diff(recall, axis=1, prepend=0) * envelope).sum(axis=1)
+    else:
+        reached = np.array([curve.searchsorted(_COCO_RECALLS) for curve in recall])
+        area = np.take_along_axis(np.pad(envelope, ((0, 0), (0, 1))), reached, axis=1).mean(axis=1)
+    return np.where(objects > 0, 100 * area, np.nan)
 
 
 def class_precision(matches: Sequence[ClassMatches], interpolation: Interpolation) -> np.ndarray:
-    """The AP at each IoU threshold (rows) of each class (columns), with every image counted once."""
-    once = np.ones((1, len(matches[0].objects)), np.int64)
-    return np.hstack([average_precision(found, once, interpolation) for found in matches])
+    """The AP at each IoU threshold (rows) of each class (columns)."""
+    return np.stack([average_precision(found, interpolation) for found in matches], axis=1)
 
 
 def score(

@@ -41,23 +41,42 @@ def score_files(
     With ``reviewed``, boxes of the ground truth that have a score count as labels.
     """
     table = _read_truth(truth, reviewed)
-    table, detections = _one_class_a_name(table, read_predictions(predictions, table), truth)
+    table, detections = _one_class_a_name(table, PredictionFile(predictions).on(table), truth)
     rules = SimpleNamespace(interpolation=interpolation, class_iou=CHALLENGE_IOU)
     return score(table.frames, detections, table.classes, rules)
 
 
-@without_collection()
-def read_predictions(path: Path, truth: FrameTable) -> Detections:
-    """Read predictions on the frames of ``truth``. They are matched by name, and by id only where they have none."""
-    content = decode_json(path)
-    lists = content if isinstance(content, dict) else dict(annotations=content)
-    records = Records(lists.get('annotations'), path, 'predictions')
-    images, sizes = _images(records, lists.get('images'), truth, path)
-    labels = _labels(records, lists, truth, path)
-    detections = Detections(images, annotation_boxes(records), records.numbers('score'), labels)
-    detections = _scaled(detections.only((images >= 0) & (labels >= 0)), sizes, truth.frames, path)
-    _check_scale(detections, truth.frames, path)
-    return detections
+class PredictionFile:
+    """A COCO file of predictions: a bare list, or an object that may also list its images and categories."""
+
+    @without_collection()
+    def __init__(self, path: Path) -> None:
+        content = decode_json(path)
+        self._path = path
+        self._lists = content if isinstance(content, dict) else dict(annotations=content)
+        self._records = Records(self._lists.get('annotations'), path, 'predictions')
+        listed = {normalize_name(name): name for name in self._listed('categories', 'name')}
+        self.classes = list(listed.values())  # none, if it does not say which its detector has
+        self.names_classes = bool(listed) or 'category_name' in self._records.keys
+        self.names_images = bool(self._listed('images', 'file_name')) or 'file_name' in self._records.keys
+
+    @without_collection()
+    def on(self, truth: FrameTable) -> Detections:
+        """Those on the frames of ``truth``. They are matched by name, and by id only where they have none."""
+        records = self._records
+        path = self._path
+        images, sizes = _images(records, self._lists.get('images'), truth, path)
+        labels = _labels(records, self._lists, truth, path)
+        detections = Detections(images, annotation_boxes(records), records.numbers('score'), labels)
+        detections = _scaled(detections.only((images >= 0) & (labels >= 0)), sizes, truth.frames, path)
+        _check_scale(detections, truth.frames, path)
+        return detections
+
+    def _listed(self, kind: str, key: str) -> list[str]:
+        if not isinstance(listed := self._lists.get(kind), list):
+            return []
+        entries = Records(listed, self._path, kind)
+        return list(map(str, entries.column(key))) if key in entries.keys else []
 
 
 def _read_truth(path: Path, reviewed: bool) -> FrameTable:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mmclad.errors import GateFailed, listing, printable
+from mmclad.errors import GateFailed, printable
+from mmclad.gate.sentences import failures
 from mmclad.gate.verdict import Verdict, read_verdict
 from mmclad.runs import migrate
 from mmclad.runs.run import FinishedRun
@@ -20,11 +21,6 @@ class Clearance:
     verdict: Verdict | None
     forced: bool  # it has not passed, and the user insisted
     lineage: list[dict[str, Any]]  # the run, and then its ancestors
-
-    @property
-    def threshold_rule(self) -> str | None:
-        """The rule for the thresholds at which the gate judged the run."""
-        return self.verdict.thresholds.rule if self.verdict and self.verdict.thresholds else None
 
     def as_json(self) -> dict[str, Any]:
         """What an export stores."""
@@ -47,11 +43,6 @@ def clear(run: FinishedRun, force: bool) -> Clearance:
             cause = f'The gate never judged the update {run.path}. Judge it with: mmclad gate {run.path}.'
         raise GateFailed(printable(f'{cause} To go on with it all the same, add --force.'))
     return Clearance(verdict, not has_passed, lineage(run))
-
-
-def failures(verdict: Verdict) -> str:
-    """Why a verdict is no pass."""
-    return f'{listing(line.subject for line in verdict.failed_lines)} fell too far'
 
 
 def lineage(run: FinishedRun) -> list[dict[str, Any]]:

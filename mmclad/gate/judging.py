@@ -12,7 +12,7 @@ import numpy as np
 from mmclad.config.schema import EvaluationSpec
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import ENOUGH, box_counts
-from mmclad.evaluation.bootstrap import RESAMPLES, Difference, draws, resampled_precision
+from mmclad.evaluation.bootstrap import RESAMPLES, Difference, draws, resampled_precision, weighted_sums
 from mmclad.evaluation.detections import Detections, Predicted
 from mmclad.evaluation.matching import ClassMatches, best_scores
 from mmclad.evaluation.operating_points import DEFAULT_MIN_SCORE, f1_score, precision_and_recall
@@ -20,7 +20,7 @@ from mmclad.evaluation.precision import iou_thresholds
 from mmclad.evaluation.slices import AttributeIndex, Slice, SliceMatcher
 from mmclad.evaluation.summary import mean_of_defined
 from mmclad.gate.evidence import MEMORY, NEW, OLD, Evidence
-from mmclad.gate.limits import AP, F1, KEPT, PRECISION, RECALL, Limits
+from mmclad.gate.limits import AP, F1, KEPT, PRECISION, RECALL, TIGHT_AP, Limits
 from mmclad.gate.verdict import FEWEST_BOXES, ChosenThresholds, GateLine, Verdict
 
 # A fall is sure if the score rose in at most this share of the resamples: for a domain, and for one of its classes.
@@ -29,12 +29,23 @@ _DOUBT = (0.025, 0.005)
 _FAR = 5
 # A fall of precision or recall by this much confirms a doubtful fall of AP: then new thresholds cannot mend it.
 _COLLAPSE = 25.0
+_TIGHT_IOU = 0.75
 _CONFIDENT = 0.5  # a box is confident from this score, or from its class's threshold if that is lower
 _STILL_FOUND = 0.5  # as a share of that score, so that a box which only hovers around it does not count as lost
 # The parent has not learned the new footage, so its boxes there may be wrong. A class may lose all but a few.
 _MOST_LOST_ON_NEW = 90.0
 
 Thresholds = Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A verdict, and what it was made from."""
+
+    verdict: Verdict
+    evidence: Sequence[Evidence]
+    classes: list[str]  # which the evidence's labels are indices of
+    spec: EvaluationSpec
 
 
 def judge(
@@ -54,6 +65,7 @@ def judge(
     unchecked = unchecked_labels(evidence, len(classes))
     lines: list[GateLine] = []
     slice_lines: list[GateLine] = []
+    tight_lines: list[GateLine] = []
     threshold_lines: list[GateLine] = []
     shipping_lines: list[GateLine] = []
     kept_lines: list[GateLine] = []
@@ -65,15 +77,17 @@ def judge(
         at_thresholds = list(measurer.threshold_lines(thresholds.classes)) if thresholds else []
         lines += [_confirmed(line, at_thresholds) for line in measurer.whole_lines()]
         slice_lines += measurer.slice_lines()
+        tight_lines += measurer.tight_lines()
         threshold_lines += at_thresholds
         shipping_lines += measurer.shipping_lines(*cuts) if thresholds and own_thresholds else []
     return Verdict(
         spec.metric,
         classes,
         limits,
-        lines,
+        _with_gains(lines, limits.min_gain),
         rechecked_on={part.domain: part.supplied for part in evidence if part.supplied},
         slice_lines=slice_lines,
+        tight_lines=tight_lines,
         threshold_lines=threshold_lines,
         shipping_lines=shipping_lines,
         kept_lines=kept_lines,
@@ -127,6 +141,15 @@ class _Measurer:
         for part in self._guarded_slices(AP):
             yield from (line for line in self.whole_lines(part) if self._is_guarded(line, AP))
 
+    def tight_lines(self) -> list[GateLine]:
+        """The AP at an IoU of 0.75, which shows boxes that have come to fit their objects badly."""
+        ious = np.full((1, len(self._classes)), _TIGHT_IOU)
+        by_model = [
+            resampled_precision(matcher.matcher.match(ious), self._weights, self._spec.interpolation)
+            for matcher in self._matchers
+        ]
+        return [line for line in self._class_lines(TIGHT_AP, Slice(), by_model) if line.boxes]
+
     def threshold_lines(self, thresholds: Thresholds) -> Iterator[GateLine]:
         """A line for precision and then one for recall: of all that has boxes, and of all that is guarded."""
         cuts = self._cuts(thresholds)
@@ -161,7 +184,7 @@ class _Measurer:
             subjects = {None: list(range(len(self._classes)))} | subjects
         lines = []
         for name, columns in subjects.items():
-            totals = [self._weights @ by_image[:, :, columns].sum(2).T for by_image in counts]
+            totals = [weighted_sums(self._weights, by_image[:, :, columns].sum(2).T) for by_image in counts]
             with np.errstate(invalid='ignore'):
                 shares = [100 * total[:, 1] / total[:, 0] for total in totals]
             most = max(int(total[0, 0]) for total in totals)
@@ -181,7 +204,7 @@ class _Measurer:
             np.array([min(thresholds.get(name) or _CONFIDENT, _CONFIDENT) for name in self._classes])
             for thresholds in (parents, own)
         )
-        confident = earlier.only(earlier.scores >= confident_from[earlier.labels])
+        confident = earlier.above(confident_from)
         confident = confident.only(confident.images.argsort(kind='stable'))
         frames = [_with_boxes(frame, confident, image) for image, frame in enumerate(self._evidence.frames)]
         is_kept = best_scores(frames, self._evidence.now) >= _STILL_FOUND * found_from[confident.labels]
@@ -276,6 +299,19 @@ def _confirmed(line: GateLine, at_thresholds: Sequence[GateLine]) -> GateLine:
     same_subject = [other for other in at_thresholds if other.target == line.target]
     has_collapsed = any(other.drop > _COLLAPSE and (other.since_parent.high or 0) < 0 for other in same_subject)
     return replace(line, failed=True, too_small=False) if has_collapsed else line
+
+
+def _with_gains(lines: Sequence[GateLine], min_gain: Mapping[str, float]) -> list[GateLine]:
+    """Fail a domain that gained less than was demanded. Where it has new footage, that must show the gain."""
+    means = {line.domain: line for line in sorted(lines, key=lambda line: line.footage == NEW) if not line.name}
+    judged = list(lines)
+    for domain, points in min_gain.items():
+        line = means[domain]
+        gap = line.since_parent
+        has_failed = line.failed or gap.difference is None or gap.difference < points
+        is_doubtful = line.too_small or (gap.low or 0) < points <= (gap.high or 0)
+        judged[lines.index(line)] = replace(line, min_gain=points, failed=has_failed, too_small=is_doubtful)
+    return judged
 
 
 def _with_boxes(frame: Frame, found: Detections, image: int) -> Frame:

@@ -2,26 +2,29 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmclad.config.schema import normalize_name
+from mmclad.datasets.formats.text_files import read_yaml
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import box_counts
 from mmclad.errors import InputError, listing, suggestion
 from mmclad.evaluation.slices import SIZES, AttributeIndex, Slice
 
 AP = 'AP'
+TIGHT_AP = 'AP75'  # boxes that are twice too wide can still pass at an IoU of a half
 PRECISION = 'precision'
 RECALL = 'recall'
 F1 = 'F1'  # of each model at its own thresholds, as it would ship
 KEPT = 'kept boxes'  # the percentage of an earlier model's confident boxes that are still found
 DEFAULT_MAX_DROP = 2.0
 # By default, how many points a measure may fall: over all classes, and for one class.
-_DEFAULTS = {AP: (DEFAULT_MAX_DROP, 10.0), F1: (10.0, 15.0), KEPT: (25.0, 50.0)}
+_DEFAULTS = {AP: (DEFAULT_MAX_DROP, 10.0), TIGHT_AP: (15.0, 30.0), F1: (10.0, 15.0), KEPT: (25.0, 50.0)}
 FLAGS = {AP: '--max-drop', PRECISION: '--max-precision-drop', RECALL: '--max-recall-drop'}
 
 # For each measure, the points that it may fall by target: '' for the mean, or as in 'person' and 'person@small'.
@@ -56,12 +59,13 @@ class Limits:
     classes: dict[str, float] = field(default_factory=dict)
     guards: list[Limit] = field(default_factory=list)
     is_domain_set: bool = False
+    min_gain: dict[str, float] = field(default_factory=dict)  # the points by which a domain's AP must rise
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> 'Limits':
         """The limits that ``asdict`` gave."""
         guards = [Limit(**guard) for guard in stored['guards']]
-        return cls(stored['domain'], dict(stored['classes']), guards, stored['is_domain_set'])
+        return cls(stored['domain'], dict(stored['classes']), guards, stored['is_domain_set'], dict(stored['min_gain']))
 
     def of(self, measure: str, name: str | None, part: str | None) -> float | None:
         """The limit that a flag set on a measure of a class or the mean, on a slice or on all objects."""
@@ -87,6 +91,8 @@ class Limits:
         words: dict[str, list[str]] = {}
         for guard in (*whole, *self.guards):
             words.setdefault(FLAGS[guard.measure], []).append(f'{guard.target}={guard.points:g}'.removeprefix('='))
+        for domain, points in self.min_gain.items():
+            words.setdefault('--min-gain', []).append(f'{domain}={points:g}')
         return ' '.join(' '.join([flag, *values]) for flag, values in words.items())
 
 
@@ -109,7 +115,57 @@ def set_limits(drops: Drops, classes: Sequence[str], inherited: Limits | None = 
                 guarded[guard.name] = guard.points
             else:
                 domain = guard.points
-    return Limits(DEFAULT_MAX_DROP if domain is None else domain, guarded, list(guards.values()), domain is not None)
+    points = DEFAULT_MAX_DROP if domain is None else domain
+    return Limits(points, guarded, list(guards.values()), domain is not None, inherited.min_gain)
+
+
+def with_min_gain(limits: Limits, gains: Mapping[str, float], domains: Sequence[str], usual: str | None) -> Limits:
+    """The limits with gains that some of these labelled ``domains`` must make. One with no name is the ``usual``'s."""
+    by_name = {normalize_name(name): name for name in domains}
+    demanded = dict(limits.min_gain)
+    for name, points in gains.items():
+        if not isinstance(points, Real) or not math.isfinite(points):
+            raise InputError(f'--min-gain takes a number of points, and got {points!r}.')
+        if not (domain := by_name.get(normalize_name(name or usual or ''))):
+            raise InputError(
+                f'--min-gain takes NAME=POINTS for a domain with labels, and got "{name or usual or ""}". Those are: '
+                f'{listing(domains)}. Give others with --data NAME=PATH.'
+            )
+        demanded[domain] = float(points)
+    return replace(limits, min_gain=demanded)
+
+
+def read_limits(path: Path) -> tuple[Drops, dict[str, float], str | None]:
+    """The drops, the gains and the rule for thresholds in a YAML or JSON file, whose keys are the flags' names."""
+    if not isinstance(content := read_yaml(path), dict):
+        raise InputError(f'{path} must have keys with values, as in "max-drop: 1".')
+    values = {f'--{key.strip("- ").lower().replace("_", "-")}': value for key, value in content.items()}
+    known = [*FLAGS.values(), '--min-gain', '--thresholds']
+    for flag in values.keys() - known:
+        raise InputError(
+            f'{path} has "{flag[2:]}", which is no limit. {suggestion(flag[2:], [key[2:] for key in known])}'
+        )
+
+    def points(flag: str) -> dict[str, float]:
+        value = values.get(flag, [])
+        if isinstance(value, dict):
+            value = [f'{target}={number}' for target, number in value.items()]
+        return points_by_target(list(map(str, value)) if isinstance(value, list) else [value], f'In {path}, {flag[2:]}')
+
+    drops = {measure: points(flag) for measure, flag in FLAGS.items()}
+    return drops, points('--min-gain'), str(values.get('--thresholds', '')) or None
+
+
+def points_by_target(words: Sequence[str], flag: str) -> dict[str, float]:
+    """The points of each target, from words such as ``1.5``, ``person=0.5`` and ``person@small=1``."""
+    by_target = {}
+    for word in words:
+        target, _, number = word.rpartition('=')
+        if not number.strip().replace('.', '', 1).isdecimal():
+            form = 'POINTS or CLASS=POINTS or CLASS@SLICE=POINTS, as in 1.5, person=0.5 or person@small=1'
+            raise InputError(f'{flag} takes {"NAME=POINTS" if flag.endswith("gain") else form}, and got "{word}".')
+        by_target[target.strip()] = float(number)
+    return by_target
 
 
 def check_measurable(

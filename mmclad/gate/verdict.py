@@ -1,6 +1,6 @@
-"""The gate's verdict on an update: its file ``gate.json``, and the sentences that say it."""
+"""The gate's verdict on a new model, and its file ``gate.json``."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from mmclad.evaluation.bootstrap import Difference
 from mmclad.files import check_format, read_json, write_json
 from mmclad.gate.evidence import NEW, OLD
 from mmclad.gate.limits import AP, Limits, target_text
+from mmclad.gate.review import Review
 from mmclad.results import Gate
 from mmclad.runs import migrate
 from mmclad.runs.folder import RunFolder
@@ -22,8 +23,7 @@ BETTER = 'better'
 WORSE = 'worse'
 UNCHANGED = 'not surely changed'
 NOT_MEASURED = 'not measured'
-_OTHER_LINES = ('slice_lines', 'threshold_lines', 'shipping_lines', 'kept_lines')
-_CHANGES = {BETTER: 'got better', WORSE: 'got worse', UNCHANGED: 'did not surely change'}
+_OTHER_LINES = ('slice_lines', 'tight_lines', 'threshold_lines', 'shipping_lines', 'kept_lines')
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class GateLine:
     measure: str = AP
     slice: str | None = None
     threshold: float | None = None  # at which the update's precision, recall or F1 of a class was measured
+    min_gain: float | None = None
 
     @property
     def gaps(self) -> list[Difference]:
@@ -63,6 +64,19 @@ class GateLine:
     def drop(self) -> float:
         """How many points the score fell in the worse comparison, or 0."""
         return max([0.0, *(-(gap.difference or 0) for gap in self.gaps)])
+
+    @property
+    def change(self) -> str:
+        """What became of the score since the parent."""
+        if self.boxes >= FEWEST_BOXES and (self.since_parent.low or 0) > 0:
+            return BETTER
+        is_sure = self.boxes >= FEWEST_BOXES and (self.since_parent.high or 0) < 0
+        return WORSE if is_sure or (self.failed and self.drop > (self.max_drop or 0)) else UNCHANGED
+
+    @property
+    def lacks_gain(self) -> bool:
+        """Whether it rose by less than was demanded."""
+        return self.min_gain is not None and (self.since_parent.difference or 0) < self.min_gain
 
     @property
     def has_set_limit(self) -> bool:
@@ -100,6 +114,7 @@ class Verdict:
     lines: Sequence[GateLine]
     rechecked_on: dict[str, str] = field(default_factory=dict)  # labels that were supplied after training
     slice_lines: Sequence[GateLine] = ()
+    tight_lines: Sequence[GateLine] = ()
     threshold_lines: Sequence[GateLine] = ()  # in pairs: precision, and then recall
     shipping_lines: Sequence[GateLine] = ()
     kept_lines: Sequence[GateLine] = ()
@@ -107,7 +122,9 @@ class Verdict:
     own_thresholds: ChosenThresholds | None = None
     maybe_trained_on: list[str] = field(default_factory=list)  # the domains whose check images may have been
     earlier: list[dict[str, Any]] = field(default_factory=list)  # summaries of earlier verdicts on the same model
-    is_update: bool = True  # and otherwise two forms of one model are compared, with no new domain
+    is_update: bool = True  # and otherwise any two models are compared, with no new domain
+    dropped_classes: list[str] = field(default_factory=list)  # the old model's, which the new one lacks
+    review: Review | None = None  # what a person's answers showed
 
     @property
     def failed_lines(self) -> list[GateLine]:
@@ -116,8 +133,13 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        """Whether nothing that was measured fell past its limit."""
-        return not self.failed_lines
+        """Whether nothing that was measured is past its limit."""
+        return not self.failures
+
+    @property
+    def failures(self) -> list[str]:
+        """The subject of all that failed."""
+        return [*(line.subject for line in self.failed_lines), *(self.review.failures if self.review else ())]
 
     @property
     def listed_lines(self) -> list[GateLine]:
@@ -153,18 +175,17 @@ class Verdict:
 
     @property
     def gain_measured(self) -> bool:
-        """Whether any of the new footage was scored."""
-        return self.new_line is not None
+        """Whether any of the new footage was scored, or a person has answered questions."""
+        return self.new_line is not None or self.review is not None
 
     @property
     def new_domain(self) -> str:
         """What became of the new domain."""
-        if not (line := self.new_line):
+        if line := self.new_line:
+            return line.change
+        if not self.review:
             return NOT_MEASURED
-        if line.boxes >= FEWEST_BOXES and (line.since_parent.low or 0) > 0:
-            return BETTER
-        is_sure = line.boxes >= FEWEST_BOXES and (line.since_parent.high or 0) < 0
-        return WORSE if is_sure or line.failed else UNCHANGED
+        return BETTER if self.review.has_gained else (WORSE if self.review.has_lost else UNCHANGED)
 
     @property
     def outcome(self) -> str:
@@ -172,7 +193,9 @@ class Verdict:
         if not self.passed:
             return 'failed'
         lacks_gain = self.is_update and not self.gain_measured
-        has_reservations = any(self.reservations.values()) or self.maybe_trained_on or lacks_gain
+        is_review_open = self.review and (self.review.more_answers or self.review.false_alarms.low > 0)
+        doubts = (*self.reservations.values(), self.maybe_trained_on, self.dropped_classes, lacks_gain, is_review_open)
+        has_reservations = any(doubts)
         return 'passed with reservations' if has_reservations else 'passed'
 
     @property
@@ -181,7 +204,7 @@ class Verdict:
         return dict(
             passed=self.passed,
             verdict=self.outcome,
-            failed=[line.subject for line in self.failed_lines],
+            failed=self.failures,
             max_drop=asdict(self.limits),
             threshold_rule=self.thresholds and self.thresholds.rule,
             rechecked_on=self.rechecked_on,
@@ -212,6 +235,8 @@ class Verdict:
             max_drop=asdict(self.limits),
             rechecked_on=self.rechecked_on,
             earlier=self.earlier,
+            dropped_classes=self.dropped_classes,
+            review=self.review and asdict(self.review),
             lines=list(map(asdict, self.listed_lines)),
             **{kind: list(map(asdict, getattr(self, kind))) for kind in _OTHER_LINES},
             thresholds=self.thresholds and asdict(self.thresholds),
@@ -224,6 +249,8 @@ class Verdict:
         parts: dict[str, Any] = {kind: list(map(_line, content[kind])) for kind in _OTHER_LINES}
         parts |= {key: content[key] and ChosenThresholds(**content[key]) for key in ('thresholds', 'own_thresholds')}
         parts |= {key: content[key] for key in ('rechecked_on', 'maybe_trained_on', 'earlier', 'is_update')}
+        parts |= dict(dropped_classes=content['dropped_classes'])
+        parts |= dict(review=content['review'] and Review.from_json(content['review']))
         lines = _with_unlisted(content['lines'], content['classes'])
         return cls(content['metric'], content['classes'], Limits.from_json(content['max_drop']), lines, **parts)
 
@@ -276,77 +303,3 @@ def _reservation(line: GateLine) -> dict[str, Any]:
 def _line(stored: dict[str, Any]) -> GateLine:
     gaps: dict[str, Any] = {key: stored[key] and Difference(**stored[key]) for key in ('since_parent', 'since_learned')}
     return GateLine(**stored | gaps)
-
-
-# For each kind of reservation: its sentence, and how a class is named in it.
-_RESERVATIONS: dict[str, tuple[str, Callable[[GateLine], str]]] = dict(
-    unguarded_falls=(
-        'These fell, but not surely past their limit: {}. To guard a class closely, give --max-drop CLASS=POINTS.',
-        lambda line: f'{line.name} by {line.drop:.1f}',
-    ),
-    falls_at_thresholds=(
-        "The thresholds must be replaced by this run's own, which every export carries. "
-        "At the parent's, these fell: {}.",
-        lambda line: f'{line.label} by {line.drop:.1f}',
-    ),
-    not_measured=(
-        'Not measured, since no check image has a box of them: {}.',
-        lambda line: line.label or 'any class',
-    ),
-    too_few_boxes=(
-        f'Too few boxes to judge (under {ENOUGH}): {{}}.',
-        lambda line: f'{line.label} ({line.boxes})',
-    ),
-    uncertain=(
-        'The check set is too small to tell for {}: other images could give another verdict. Hold out more footage.',
-        lambda line: line.label or 'the mean',
-    ),
-    without_labels=(
-        'Judged without labels, by what the earlier models found: {}.',
-        lambda line: f'{line.boxes} confident boxes',
-    ),
-)
-
-
-def headline(verdict: Verdict, name: str) -> str:
-    """What became of the new domain, which has this name."""
-    if not (line := verdict.new_line):
-        return f'The new domain, {name}, was not measured: it has no held-out labels that a person made.'
-    gap = line.since_parent
-    return (
-        f'The new domain, {name}, {_CHANGES[verdict.new_domain]}: {verdict.metric} went from {gap.baseline:.1f} to '
-        f'{gap.other:.1f} (95% of the change: {gap.low:+.1f} to {gap.high:+.1f}).'
-    )
-
-
-def verdict_notes(verdict: Verdict) -> list[str]:
-    """A sentence for what failed, and one for each kind of reservation, which names every domain and class."""
-    notes = []
-    if failed := [line.subject for line in verdict.failed_lines]:
-        notes.append(f'These fell by more than their limit: {", ".join(failed)}.')
-    for kind, lines in verdict.reservations.items():
-        sentence, label = _RESERVATIONS[kind]
-        notes += [sentence.format(_by_place(lines, label))] if lines else []
-    if verdict.is_update and (verdict.reservations['not_measured'] or verdict.reservations['without_labels']):
-        notes.append('To judge the update on further labels, run: mmclad gate RUN --data DOMAIN=PATH.')
-    if verdict.maybe_trained_on:
-        notes.append(
-            f'The check images of {", ".join(verdict.maybe_trained_on)} may have been trained on, so their scores may '
-            'be too high and their losses overstated.'
-        )
-    if not verdict.gain_measured and verdict.is_update:
-        notes.append(
-            'The gain on the new footage was not measured. To see it, repeat the command with --resume and labelled '
-            'frames as --val-data.'
-        )
-    if failures := [earlier for earlier in verdict.earlier if not earlier['passed']]:
-        subjects = dict.fromkeys(subject for earlier in failures for subject in earlier['failed'])
-        notes.append(f'With other limits or check images, this model failed before, for: {", ".join(subjects)}.')
-    return notes
-
-
-def _by_place(lines: Sequence[GateLine], label: Callable[[GateLine], str]) -> str:
-    places: dict[str, list[str]] = {}
-    for line in lines:
-        places.setdefault(line.place, []).append(label(line))
-    return '; '.join(f'{", ".join(labels)} in {place}' for place, labels in places.items())

@@ -146,11 +146,10 @@ def _training_score(task: Task, frames: Sequence[Frame]) -> float:
     The loss would not do: an R-CNN's falls when its RPN misses objects.
     """
     thresholds = np.full((1, task.old_classes), 0.5)
-    once = np.ones((1, len(frames)), np.int64)
     matches = [
         found for found in match(frames, Detections.join(task.detect(frames)), thresholds) if found.objects.any()
     ]
-    total = sum(average_precision(found, once, 'coco').item() * found.objects.sum() for found in matches)
+    total = sum(average_precision(found, 'coco').item() * found.objects.sum() for found in matches)
     score = total / max(sum(found.objects.sum() for found in matches), 1)
     logger.debug('The score on images of %s is %.1f.', task.name, score)
     return float(score)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from mmclad import __version__
 from mmclad.datasets.holdout import ENOUGH
@@ -54,15 +54,11 @@ def render_page(
     finals: Sequence[Comparison] = (),
 ) -> str:
     """The page of some comparisons, then any tables of final scores, then each named run."""
-    return (
-        _environment()
-        .get_template('page.html')
-        .render(
-            title=title,
-            comparisons=[*comparisons, *finals],
-            tables={suffix: text_of(comparisons) for suffix, text_of in FORMATS.items()},
-            runs=[dict(sections(run, has_domains=len(runs) <= _MOST_UNFOLDED), name=name) for name, run in runs],
-        )
+    return template('page.html').render(
+        title=title,
+        comparisons=[*comparisons, *finals],
+        tables={suffix: text_of(comparisons) for suffix, text_of in FORMATS.items()},
+        runs=[dict(sections(run, has_domains=len(runs) <= _MOST_UNFOLDED), name=name) for name, run in runs],
     )
 
 
@@ -83,7 +79,8 @@ def _progress(comparison: Comparison) -> Chart | None:
     return line_chart(series, longest if is_one_order else [f'task {row + 1}' for row in range(len(longest))])
 
 
-def _environment() -> Environment:
+def template(name: str) -> Template:
+    """One of the templates, in which all text is escaped."""
     environment = Environment(
         loader=PackageLoader('mmclad.report'),
         autoescape=True,
@@ -106,7 +103,7 @@ def _environment() -> Environment:
         duration=_duration,
         base64=lambda text: base64.b64encode(text.encode('utf-8-sig')).decode(),  # Excel needs the mark
     )
-    return environment
+    return environment.get_template(name)
 
 
 def _number(value: Any, sign: str = '') -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from mmclad.config.schema import EvaluationSpec
 from mmclad.datasets.pictures import COLOURS, thumbnail
 from mmclad.errors import InputError
+from mmclad.evaluation.detections import Predicted
 from mmclad.evaluation.error_kinds import ERROR_KINDS, lost_precision
 from mmclad.evaluation.matching import ClassMatches
 from mmclad.evaluation.operating_points import Calibration, OperatingPoints
@@ -18,7 +19,8 @@ from mmclad.evaluation.precision import class_precision, iou_thresholds
 from mmclad.evaluation.slices import SIZE, AttributeIndex, Slice, SliceMatcher
 from mmclad.evaluation.summary import first_rows, learned_at, mean_of_defined, run_steps, stability, to_json
 from mmclad.gate.clearance import lineage
-from mmclad.gate.verdict import Verdict, headline, read_verdict, verdict_notes
+from mmclad.gate.sentences import headline, verdict_notes
+from mmclad.gate.verdict import Verdict, read_verdict
 from mmclad.report.history import History
 from mmclad.report.tables import caption, entered_challenge, rules_text, shown_figures
 from mmclad.report.verdicts import verdict_tables
@@ -204,20 +206,22 @@ def domain_sections(run: FinishedRun) -> list[dict[str, Any]]:
         rows = [min(learned_in, last - 1), last] if last else [last]
         is_labelled = results['matrix'][last][column] is not None
         if is_labelled and all(run.folder.predictions_file(row, column).is_file() for row in rows):
-            sections.append(_section(run, column, rows))
+            truth = run.truth(column)
+            found = [run.predicted(row, column, truth) for row in rows]
+            models = [results.rows[row] for row in rows]
+            sections.append(close_look(results.columns[column], models, found, run.classes, run.evaluation))
     return sections
 
 
-def _section(run: FinishedRun, column: int, rows: Sequence[int]) -> dict[str, Any]:
-    results = run.results
-    classes = run.classes
-    spec = run.evaluation
-    truth = run.truth(column)
-    index = AttributeIndex(truth.frames)
+def close_look(
+    domain: str, models: Sequence[str], found: Sequence[Predicted], classes: Sequence[str], spec: EvaluationSpec
+) -> dict[str, Any]:
+    """The values that ``domain.html`` shows, from what one model has ``found``, or an earlier and a later one."""
+    index = AttributeIndex(found[0].frames)
     thresholds = iou_thresholds(spec.metric, classes, spec)
     keys = [key for key in index.keys if 1 < len(index.values(key)) <= _MOST_VALUES][:_MOST_KEYS]
     parts = [Slice(), *(part for key in (SIZE, *keys) for part in index.slices([key]))]
-    looks = [_Look.of(SliceMatcher(run.predicted(row, column, truth), index, thresholds), parts, spec) for row in rows]
+    looks = [_Look.of(SliceMatcher(predicted, index, thresholds), parts, spec) for predicted in found]
     before = looks[0] if len(looks) > 1 else None
     after = looks[-1]
     boxes = after.boxes[0][1:]
@@ -233,9 +237,10 @@ def _section(run: FinishedRun, column: int, rows: Sequence[int]) -> dict[str, An
     curves = {classes[label]: (before.curves[label] if before else [], after.curves[label]) for label in drawn}
     reliability = [list(zip(look.calibration.scores, look.calibration.precision, strict=True)) for look in looks]
     return dict(
-        name=results['columns'][column],
-        before=results['rows'][rows[0]] if before else None,
-        after=results['rows'][rows[-1]],
+        name=domain,
+        metric=spec.metric,
+        before=models[0] if before else None,
+        after=models[-1],
         classes=[classes[label] for label in labels],
         slices=[(*(part.conditions or [('', 'all')])[0], slice_row(at)) for at, part in enumerate(parts)],
         errors={kind: Change.of([look.errors[kind] for look in looks]) for kind in ERROR_KINDS},
@@ -293,17 +298,16 @@ def sections(run: FinishedRun, has_domains: bool) -> dict[str, Any]:
         memory=[_remembered(store, *task) for task in store.tasks().items()],
         domains=domain_sections(run) if has_domains and run.is_detection else [],
         gallery=read_gallery(folder),
-        gate=_gate(read_verdict(run), rows[-1]) if run.is_update else None,
+        gate=gate_section(verdict, [headline(verdict, rows[-1])]) if (verdict := read_verdict(run)) else None,
+        is_update=run.is_update,
         history=History.of(lineage(run)) if run.is_update else None,
     )
     return shown | (dict(forgetting=_forgetting(results, starts)) if run.is_detection else _stream_sections(results))
 
 
-def _gate(verdict: Verdict | None, name: str) -> dict[str, Any]:
-    if not verdict:
-        return dict(verdict=None)
-    notes = verdict_notes(verdict)
-    return dict(verdict=verdict, headline=headline(verdict, name), notes=notes, tables=verdict_tables(verdict))
+def gate_section(verdict: Verdict, headlines: Sequence[str]) -> dict[str, Any]:
+    """The values that the macro ``gate`` shows."""
+    return dict(verdict=verdict, headlines=headlines, notes=verdict_notes(verdict), tables=verdict_tables(verdict))
 
 
 def _forgetting(results: dict[str, Any], starts: list[int]) -> Grid | None:

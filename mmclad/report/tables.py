@@ -42,7 +42,7 @@ def _is_of_a_config(results: Mapping[str, Any]) -> bool:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Cell]], text_columns: int = 1) -> str:
     """Align cells in columns: the first ``text_columns`` to the left, and the others to the right."""
-    lines = [list(map(_text, row)) for row in (header, *rows)]
+    lines = [list(map(cell_text, row)) for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 
     def pad(column: int, text: str) -> str:
@@ -52,7 +52,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Cell]], text_columns: i
     return '\n'.join('  '.join(pad(*cell) for cell in enumerate(line)).rstrip() for line in lines)
 
 
-def _text(cell: Cell) -> str:
+def cell_text(cell: Cell) -> str:
+    """A cell as a table shows it."""
     if isinstance(cell, float):
         return f'{cell:.1f}'
     return '-' if cell is None else printable(str(cell))

@@ -101,14 +101,17 @@ def verdict(content: Content, run: 'FinishedRun') -> Content:
         rechecked_on={},
         maybe_trained_on=[],
         earlier=[],
+        dropped_classes=[],
+        review=None,
         slice_lines=[],
+        tight_lines=[],
         threshold_lines=[],
         shipping_lines=[],
         kept_lines=[],
         thresholds=None,
         own_thresholds=None,
     )
-    limits = dict(guards=[], is_domain_set=limits['domain'] != _RELEASED_MAX_DROP) | limits
+    limits = dict(guards=[], min_gain={}, is_domain_set=limits['domain'] != _RELEASED_MAX_DROP) | limits
     return lacking | content | dict(max_drop=limits)
 
 

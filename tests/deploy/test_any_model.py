@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from footage import export_footage
 from PIL import Image
-from support import REPOSITORY, python, read, write
+from squares import Squares, write_squares
+from support import REPOSITORY, python, read
 from videos import write_video
 
 from mmclad import api
@@ -21,43 +22,9 @@ hub_models = pytest.importorskip('hub_models')
 pytest.importorskip('onnxruntime')
 
 
-class Squares:
-    """Finds the red square as a car and the blue one as a person, a pixel or two off, as ``supervision`` would."""
-
-    def __init__(self, classes=('car', 'person'), blind_to=None):
-        self.classes = list(classes)
-        self.blind_to = blind_to
-
-    def __call__(self, images):
-        return [self._find(image) for image in images]
-
-    def _find(self, image):
-        corners, labels = [], []
-        for name, channel in dict(car=0, person=2).items():
-            rows, columns = np.nonzero(image[..., channel] == 255)
-            if name != self.blind_to and name in self.classes:
-                corners.append([columns.min() + 2, rows.min(), columns.max(), rows.max() + 3])
-                labels.append(self.classes.index(name))
-        return SimpleNamespace(xyxy=np.array(corners), confidence=np.full(len(labels), 0.9), class_id=np.array(labels))
-
-
 @pytest.fixture(scope='module')
 def squares(tmp_path_factory):
-    """Noise with a red and a blue square, and their labels."""
-    root = tmp_path_factory.mktemp('squares')
-    random = np.random.default_rng(0)
-    images, boxes = [], []
-    for number in range(25):
-        pixels = random.integers(0, 200, (8, 12, 3), np.uint8).repeat(10, 0).repeat(10, 1)
-        for label, colour in enumerate([(255, 0, 0), (0, 0, 255)]):
-            x, y = 60 * label + int(random.integers(30)), int(random.integers(45))
-            pixels[y : y + 30, x : x + 30] = colour
-            boxes.append(dict(id=len(boxes), image_id=number, category_id=label, bbox=[x, y, 30, 30]))
-        Image.fromarray(pixels).save(root / f'{number:02}.png')
-        images.append(dict(id=number, file_name=f'{number:02}.png', width=120, height=80))
-    categories = [dict(id=0, name='car'), dict(id=1, name='person')]
-    write(root / 'labels.json', dict(images=images, annotations=boxes, categories=categories))
-    return root
+    return write_squares(tmp_path_factory.mktemp('squares'))
 
 
 def test_a_users_detector_is_scored_and_its_boxes_are_written(squares, tmp_path):
@@ -68,21 +35,6 @@ def test_a_users_detector_is_scored_and_its_boxes_are_written(squares, tmp_path)
     assert (written.images, read(written.path)['annotations'][0]['bbox']) == (25, [x + 2, y, 27, 32])
     picked = api.select(Squares(), squares, count=3, out=tmp_path / 'picks')
     assert (len(picked.selected), picked.boxes, picked.novelty.is_new) == (3, dict(car=3, person=3), None)
-
-
-@pytest.mark.parametrize(
-    ('new', 'failed'),
-    [
-        (Squares(classes=['person', 'bus', 'car']), set()),
-        (Squares(blind_to='person'), {None, 'person'}),
-        (Squares(classes=['person']), {None, 'car'}),
-    ],
-    ids=['other order', 'blind', 'class dropped'],
-)
-def test_the_gate_judges_two_detectors_by_their_classes_names(squares, new, failed):
-    gate = api.gate(Squares(), new, data=dict(day=squares))
-    assert {line.name for line in gate.lines if line.failed} == failed
-    assert gate.passed == (not failed)
 
 
 def test_a_users_detector_is_judged_without_torch(squares):

@@ -6,8 +6,7 @@ from support import write
 from mmclad.datasets.formats.coco import read_coco
 from mmclad.evaluation.bootstrap import Difference, draws, resampled_accuracy, resampled_precision
 from mmclad.evaluation.detections import Detections
-from mmclad.evaluation.matching import match
-from mmclad.evaluation.precision import average_precision
+from mmclad.evaluation.matching import ClassMatches, match
 from mmclad.evaluation.summary import CropLabels
 
 
@@ -29,9 +28,7 @@ def test_weighted_images_score_as_copies_of_them_do_in_pycocotools(tmp_path, see
 
     objects = [dict(box, id=number) for number, box in enumerate(copied(truth['annotations']), 1)]
     drawn = dict(truth, images=[dict(id=new) for new in range(12)], annotations=objects)
-    found = [
-        average_precision(of_class, weights[None], 'coco') for of_class in matches_of(tmp_path, truth, predictions)
-    ]
+    found = resampled_precision(matches_of(tmp_path, truth, predictions), np.stack([np.ones(12), weights]), 'coco')[1]
     assert np.nanmean(found) == pytest.approx(pycocotools_scores(drawn, copied(predictions))[0]['mAP50'])
 
 
@@ -69,3 +66,13 @@ def test_the_interval_over_seeds_is_students_and_widens_with_the_images():
     assert Difference.over_seeds(baseline[:1], baseline[:1] + images) == images_alone
     both = Difference.over_seeds(baseline, baseline + gaps + images)
     assert both.high - both.low > max(2 * reach, images_alone.high - images_alone.low)
+
+
+def test_a_thinned_curve_gives_the_interval_of_the_whole_one(monkeypatch):
+    random = np.random.default_rng(0)
+    is_hit = random.random(9000) < np.linspace(1, 0, 9000) ** 2
+    found = ClassMatches(random.integers(500, size=9000), np.zeros(9000), is_hit[None], ~is_hit[None], np.full(500, 9))
+    thinned = resampled_precision([found], draws('day', 500, 200), 'coco')
+    monkeypatch.setattr('mmclad.evaluation.bootstrap._MOST_POINTS', 9000)
+    whole = resampled_precision([found], draws('day', 500, 200), 'coco')
+    assert (thinned[0], thinned) == (whole[0], pytest.approx(whole, abs=0.05))

@@ -11,7 +11,8 @@ from mmclad.errors import GateFailed
 from mmclad.gate.clearance import clear
 from mmclad.gate.evidence import stored_evidence
 from mmclad.gate.judging import judge
-from mmclad.gate.verdict import headline, read_verdict, write_verdict
+from mmclad.gate.sentences import headline
+from mmclad.gate.verdict import read_verdict, write_verdict
 from mmclad.report.verdicts import verdict_text
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.run import FinishedRun
@@ -153,7 +154,7 @@ def test_format_1_is_read_with_what_it_left_unsaid(tmp_path):
     released = {key: read(tmp_path / 'gate.json')[key] for key in ('passed', 'metric', 'max_drop', 'lines')}
     write(tmp_path / 'gate.json', dict(released, format=1))
     edit(tmp_path / 'gate.json', lambda content: [line.pop('boxes') for line in content['lines']])
-    assert read_verdict(FinishedRun(tmp_path)) == replace(verdict, kept_lines=[])
+    assert read_verdict(FinishedRun(tmp_path)) == replace(verdict, kept_lines=[], tight_lines=[])
 
 
 @pytest.mark.parametrize(
