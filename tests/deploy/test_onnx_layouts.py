@@ -169,7 +169,7 @@ def test_finished_rows_lose_only_their_padding(caplog):
 
 
 def test_a_box_that_is_inside_out_has_no_area():
-    rows_are(yolo([[30, 10, 20, 40, 0.5, 0]]), BLACK, [30, 10, 30, 40, 0.5, 0])
+    rows_are(yolo([[30, 10, 20, 40, 0.5, 0]]), BLACK, [25, 10, 25, 40, 0.5, 0])
 
 
 def test_the_detr_of_ultralytics_is_stretched_and_gives_fractions():

@@ -25,7 +25,7 @@ class Wrapped:
         return [self.find(image) for image in images]
     def find(self, image):
         pixels = cv2.resize(image, {size}){prepare}  # adapt: as in its training
-        xyxy, scores, labels = self.session.run(None, {{{input!r}: pixels}})  # adapt: decode its outputs
+        xyxy, scores, labels = self.session.run(None, {{{feeds}}})  # adapt: its inputs and outputs
         xyxy = xyxy.reshape(-1, 4) / ({size} * 2) * (image.shape[1::-1] * 2)
         return mmclad.boxes.Boxes(xyxy, scores.ravel(), labels.ravel())
 print(mmclad.api.gate(Wrapped('old.onnx'), Wrapped({path!r}), data={{'day': 'day-val'}}).passed)"""
@@ -108,7 +108,8 @@ class ForeignGraph:
         if self.input_type(image) != 'uint8':
             prepare += f'.astype({self.input_type(image)!r}) / 255'
         size = width or _USUAL_SIDE, height or _USUAL_SIDE
-        return _WRAPPER.format(size=size, prepare=prepare, input=image, path=str(self.path))
+        feeds = ', '.join(f'{name!r}: {"pixels" if name == image else "..."}' for name in self.inputs)
+        return _WRAPPER.format(size=size, prepare=prepare, feeds=feeds, path=str(self.path))
 
 
 def _type_of(tensor: Any) -> str:

@@ -65,7 +65,7 @@ class ForeignModel(Model):
             raise InputError(f'{self.name} needs classes with distinct names, and has: {listing(self.classes, 100)}.')
 
     def __call__(self, images: Sequence[np.ndarray]) -> list[Boxes]:
-        found = []
+        found: list[Boxes] = []
         for start in range(0, len(images), self._batch):
             batch = list(map(pixels_of, images[start : start + self._batch]))
             answers = self._graph.run(list(map(self._inputs, batch)), self._batch)
@@ -96,8 +96,7 @@ class ForeignModel(Model):
         corners, scores, labels = self._decoded({name: each.astype(np.float32) for name, each in outputs.items()}, size)
         if (scores < 0).any() or (scores > 1).any() or (labels < 0).any() or (labels % 1).any():
             raise self._graph.refusal('its scores are not from 0 to 1, or its labels are not whole numbers from 0 up')
-        corners = corners.clip(0, size * 2)
-        corners[:, 2:] = np.maximum(corners[:, 2:], corners[:, :2])  # some heads can turn a box inside out
+        corners = _right_side_out(corners).clip(0, size * 2)
         found = Boxes(corners, scores, labels)[scores > _LEAST_SCORE].surest_first()
         if (highest := found.labels.max(initial=0)) >= len(self._names):
             raise self._wrong_count(f'gave the label {highest}', len(self._names))
@@ -171,6 +170,7 @@ class UltralyticsYolo(_Ultralytics):
     _NMS_IOU = 0.7
     _MOST_ANCHORS = 30_000
     _MOST_BOXES = 300
+    _CLASS_SHIFT = 7680  # pixels
 
     def _letterbox(self, size: Size) -> _Letterbox:
         return _Letterbox.of(size, self._size, None if self._has_fixed_size else self._stride)
@@ -207,13 +207,14 @@ class UltralyticsYolo(_Ultralytics):
         return self._letterbox(size).undone(rows[:, :4], size), rows[:, 4], rows[:, 5]
 
     def _after_nms(self, anchors: np.ndarray) -> np.ndarray:
+        anchors = anchors[(anchors[:, 4:] > _LEAST_SCORE).any(axis=1)]
         corners = _corners(anchors[:, :4])
         scores = anchors[:, 4:].max(axis=1)
         labels = anchors[:, 4:].argmax(axis=1)
-        # OpenCV keeps classes apart by shifting their boxes, which holds only if no coordinate is negative.
-        xywh = np.hstack([corners[:, :2].astype(np.float64) - corners.min(), anchors[:, 2:4]])
-        arrays: list = [xywh, scores, labels.astype(np.int32)]
-        kept = cv2.dnn.NMSBoxesBatched(*arrays, _LEAST_SCORE, self._NMS_IOU, top_k=self._MOST_ANCHORS)
+        # Classes are kept apart by a shift in float32, as in Ultralytics. Its rounding decides an IoU near the limit.
+        shifted = corners + labels[:, None].astype(np.float32) * self._CLASS_SHIFT
+        xywh = np.hstack([shifted[:, :2], shifted[:, 2:] - shifted[:, :2]])
+        kept = cv2.dnn.NMSBoxes(xywh.tolist(), scores.tolist(), _LEAST_SCORE, self._NMS_IOU, top_k=self._MOST_ANCHORS)
         return np.column_stack([corners, scores, labels])[list(kept[: self._MOST_BOXES])]
 
 
@@ -295,6 +296,12 @@ class DFine(ForeignModel):
         'remap_mscoco_category off, a label is the category id in the training file.'
     )
 
+    def __init__(self, graph: ForeignGraph) -> None:
+        # The larger DEIMv2 models have the same tensors. Only the names of their weights tell them apart.
+        if b'backbone.dinov3.' in graph.path.read_bytes():
+            raise graph.refusal("it has DEIMv2's DINOv3 backbone, which takes normalised images, unlike D-FINE")
+        super().__init__(graph)
+
     def _inputs(self, image: np.ndarray) -> Tensors:
         stretched = Image.fromarray(image).resize(self._size, Image.Resampling.BILINEAR)
         return dict(images=_planes(np.asarray(stretched)), orig_target_sizes=np.array(_size_of(image)))
@@ -322,3 +329,10 @@ def _corners(centred: np.ndarray) -> np.ndarray:
     """From rows of a centre's x and y, width and height."""
     centres, sizes = np.hsplit(centred, 2)
     return np.hstack([centres - sizes / 2, centres + sizes / 2])
+
+
+def _right_side_out(corners: np.ndarray) -> np.ndarray:
+    """Some heads can give a negative width or height. The box then shrinks to its centre, as in RF-DETR."""
+    starts, ends = np.hsplit(corners, 2)
+    centres = (starts + ends) / 2
+    return np.hstack([np.minimum(starts, centres), np.maximum(ends, centres)])
