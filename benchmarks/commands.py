@@ -1,4 +1,4 @@
-"""Whole processes: scoring a large file, and how soon the light commands finish on small input."""
+"""Whole processes: scoring and judging large files, and how soon the light commands finish on small input."""
 
 import json
 import subprocess
@@ -40,25 +40,36 @@ sys.exit(status)
 
 def score_file(folder: Path, images: int = 10_108, laps: int = 5) -> Figures:
     """Time ``mmclad score`` against hotcoco. Each image has 10 objects, and 50 detections near them."""
+    _write_truth_and_predictions(folder, images, ['found.json'], per_object=5)
+    programs = dict(hotcoco=['-c', _HOTCOCO], ours=[*MMCLAD, 'score', 'truth.json', 'found.json', '--json'])
+    figures = in_turn(folder, programs, laps)
+    theirs, ours = (json.loads((folder / f'{name}.out').read_text().splitlines()[-1]) for name in programs)
+    return dict(with_speedup(figures), largest_gap=max(abs(ours[key] - theirs[key]) for key in theirs))
+
+
+def gate_files(folder: Path, images: int = 10_000, laps: int = 3) -> Figures:
+    """Time ``mmclad gate`` on two files of predictions. Each image has 10 objects, and 100 detections near them."""
+    _write_truth_and_predictions(folder, images, ['old.json', 'new.json'], per_object=10)
+    return in_turn(folder, dict(ours=[*MMCLAD, 'gate', 'old.json', 'new.json', '--data', 'truth.json']), laps)
+
+
+def _write_truth_and_predictions(folder: Path, images: int, names: Sequence[str], per_object: int) -> None:
     random = np.random.default_rng(0)
-    boxes = np.dstack([random.uniform(0, 1000, (images, 10, 2)), np.exp(random.uniform(2.5, 5.5, (images, 10, 2)))])
+    boxes = np.dstack([random.uniform(0, 800, (images, 10, 2)), np.exp(random.uniform(2.5, 5.5, (images, 10, 2)))])
     labels = random.integers(len(CLASSES), size=(images, 10))
     frames = [
         Frame(index, Path(f'{index}.jpg'), (1920, 1080), {}, boxes[index].round(2), labels[index], np.zeros(10, bool))
         for index in range(images)
     ]
-    near = boxes.repeat(5, axis=1).reshape(-1, 4)
-    errors = random.uniform(0.02, 0.6, 50 * images)
-    near += np.tile(near[:, 2:], 2) * errors[:, None] * random.uniform(-1, 1, near.shape)
-    scores = (1 - errors) * random.uniform(0.5, 1, len(errors))
-    found = Detections(np.arange(images).repeat(50), near.round(2), scores.round(5), labels.repeat(5))
     write_json(folder / 'truth.json', dict(to_coco(frames, CLASSES, range(len(CLASSES))), info={}))
-    write_json(folder / 'found.json', found.to_coco(frames, range(len(CLASSES))))
-
-    programs = dict(hotcoco=['-c', _HOTCOCO], ours=[*MMCLAD, 'score', 'truth.json', 'found.json', '--json'])
-    figures = in_turn(folder, programs, laps)
-    theirs, ours = (json.loads((folder / f'{name}.out').read_text().splitlines()[-1]) for name in programs)
-    return dict(with_speedup(figures), largest_gap=max(abs(ours[key] - theirs[key]) for key in theirs))
+    for name in names:
+        near = boxes.repeat(per_object, axis=1).reshape(-1, 4)
+        errors = random.uniform(0.02, 0.6, len(near))
+        near += np.tile(near[:, 2:], 2) * errors[:, None] * random.uniform(-1, 1, near.shape)
+        scores = (1 - errors) * random.uniform(0.5, 1, len(errors))
+        owners = np.arange(images).repeat(10 * per_object)
+        found = Detections(owners, near.round(2), scores.round(5), labels.repeat(per_object))
+        write_json(folder / name, found.to_coco(frames, range(len(CLASSES))))
 
 
 def start_up(folder: Path) -> Figures:

@@ -102,6 +102,6 @@ def _take_turns(contender: Contender, pipe: Connection) -> None:
 
 
 def _cpu_seconds() -> float:
-    """Children count, since a large file is partly decoded in one."""
+    """Children count, since images are loaded in them."""
     times = os.times()
     return time.process_time() + times.children_user + times.children_system

@@ -22,6 +22,7 @@ BENCHMARKS = dict(
     update=updating.update,
     distillation_step=training.distillation_step,
     score_file=commands.score_file,
+    gate_files=commands.gate_files,
     score_domains=inference.score_domains,
     load_images=loading.load_images,
     start_up=commands.start_up,

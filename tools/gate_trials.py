@@ -38,7 +38,7 @@ class Trial:
     name: str
     parent: str
     flags: list[object]
-    is_harmful: bool = False
+    kind: str = 'harmless'
 
 
 def generated(folder: Path, seed: int) -> Iterator[Trial]:
@@ -72,12 +72,15 @@ def generated(folder: Path, seed: int) -> Iterator[Trial]:
     harmful = {
         'cars-twice-too-wide': ('gen-city', data('city', 160, _widen_cars)),
         'cars-labelled-as-trucks': ('gen-city', data('city', 160, _call_cars_trucks)),
-        'most-training-boxes-missing': ('gen-city', data('city', 160, _drop_training_boxes)),
+        'training-boxes-misplaced': ('gen-city', data('city', 160, _misplace_training_boxes)),
         'unchecked-trams-vanish': ('gen-blind', data('city', 160, _drop_trams)),
         'unlabelled-night-lost': ('unlabelled-night', data('highway', 160)),
     }
     for name, (parent, flags) in harmful.items():
-        yield Trial(name, parent, [*flags, *unprotected], is_harmful=True)
+        yield Trial(name, parent, [*flags, *unprotected], 'harmful')
+    # The scores sink, but the ranking holds. This must pass, and say that the thresholds have to be replaced.
+    sparse = data('city', 160, _drop_training_boxes)
+    yield Trial('most-training-boxes-missing', 'gen-city', [*sparse, *unprotected], 'mended by thresholds')
 
 
 def real(folder: Path, root: Path, seed: int) -> Iterator[Trial]:
@@ -143,6 +146,16 @@ def _drop_training_boxes(labels: Labels) -> None:
     labels['annotations'] = sorted(kept.values(), key=lambda box: box['id'])
 
 
+def _misplace_training_boxes(labels: Labels) -> None:
+    """Each box but those of the last fifth is moved right by up to 60% of its width, which spoils the new domain too."""
+    generator = random.Random(0)
+    for box in labels['annotations']:
+        if box['image_id'] <= 0.8 * len(labels['images']):
+            x, y, width, height = box['bbox']
+            x += width * generator.uniform(0, 0.6)
+            box['bbox'] = [min(x, 160 - width), y, width, height]
+
+
 def _drop_trams(labels: Labels) -> None:
     labels['annotations'] = [box for box in labels['annotations'] if box['category_id'] != TRAM]
 
@@ -160,7 +173,7 @@ def _run(*arguments: object) -> int:
 
 
 def _row(trial: Trial, status: int, gate: dict[str, Any]) -> dict[str, object]:
-    lines = [line for kind in ('lines', 'shipping_lines', 'kept_lines') for line in gate[kind]]
+    lines = [line for kind in ('lines', 'tight_lines', 'shipping_lines', 'kept_lines') for line in gate[kind]]
     changes = [line for line in gate['lines'] if not line['name']]
     old = [line['since_parent']['difference'] for line in changes if line['footage'] == 'old']
     failed = (
@@ -169,9 +182,10 @@ def _row(trial: Trial, status: int, gate: dict[str, Any]) -> dict[str, object]:
     return dict(
         trial=trial.name,
         data='BDD100K sample' if trial.name.startswith('real') else 'generated scenes',
-        kind='harmful' if trial.is_harmful else 'harmless',
+        kind=trial.kind,
         status=status,
         new_domain=gate['new_domain'],
+        replace_thresholds=gate['replace_thresholds'],
         worst_old_change=round(min(old), 1),
         failed='; '.join(failed),
     )

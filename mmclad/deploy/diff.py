@@ -49,7 +49,7 @@ def diff(
     if dropped := list(compress(old.classes, labels[0] < 0)):
         logger.warning('%s dropped these classes, which are not compared: %s.', new.name, listing(dropped, 100))
     models = list(zip((old, new), labels, strict=True))
-    thresholds = [_thresholds(model, own, len(old.classes), min_score) for model, own in models]
+    thresholds = [shipped_cuts(model, own, len(old.classes), min_score) for model, own in models]
     is_usable = _usable(footage, Fingerprints.join([old.trained_on, new.trained_on]))
     found = []
     for (model, own), least in zip(models, thresholds, strict=True):
@@ -93,7 +93,7 @@ def reviewed(old: Model, new: Model, answers: Path, limits: Limits) -> Review:
     return estimate(sampling, given, limits.domain)
 
 
-def _thresholds(model: Model, labels: np.ndarray, classes: int, min_score: float | None) -> np.ndarray:
+def shipped_cuts(model: Model, labels: np.ndarray, classes: int, min_score: float | None) -> np.ndarray:
     """The score from which a model would ship each of the old model's classes. Its own have these ``labels``."""
     if min_score is not None:
         return np.full(classes, min_score)

@@ -16,8 +16,7 @@ _RESERVATIONS: dict[str, tuple[str, Callable[[GateLine], str]]] = dict(
         lambda line: f'{line.name} by {line.drop:.1f}',
     ),
     falls_at_thresholds=(
-        "The thresholds must be replaced by the new model's own, which every export carries. "
-        "At the old model's, these fell: {}.",
+        "The thresholds must be replaced by the new model's own. At the old model's, these fell: {}.",
         lambda line: f'{line.label} by {line.drop:.1f}',
     ),
     not_measured=(
