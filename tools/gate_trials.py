@@ -147,7 +147,7 @@ def _drop_training_boxes(labels: Labels) -> None:
 
 
 def _misplace_training_boxes(labels: Labels) -> None:
-    """Each box but those of the last fifth is moved right by up to 60% of its width, which spoils the new domain too."""
+    """Each box but those of the last fifth moves right by up to 60% of its width, which spoils the new domain."""
     generator = random.Random(0)
     for box in labels['annotations']:
         if box['image_id'] <= 0.8 * len(labels['images']):

@@ -11,7 +11,7 @@ from mmclad.config.schema import IGNORE, SplitName, normalize_name
 from mmclad.datasets.footage import Footage
 from mmclad.datasets.formats.discovery import choose, data_set_root, label_sets, read_labels
 from mmclad.datasets.formats.pre_labels import check_labels
-from mmclad.datasets.frames import DONT_CARE, FrameTable
+from mmclad.datasets.frames import DONT_CARE, BoxColumns, FrameTable
 from mmclad.errors import InputError, suggestion
 from mmclad.files import portable_path
 from mmclad.logs import silenced
@@ -69,12 +69,14 @@ class Labels:
         table, _ = read_labels(labels, images, images)
         check_labels(table, labels.path, self.reviewed)
         is_object = np.array([normalize_name(name) != DONT_CARE for name in table.classes], bool)
+        if is_object.all():
+            return table, labels.path
         return replace(table, frames=[frame.only(is_object[frame.labels]) for frame in table.frames]), labels.path
 
     def boxed_classes(self, split: SplitName = 'train') -> list[str]:
         """The classes that have a box in a split, before any mapping and in the file's order."""
         table, _ = self.as_written(split)
-        return [table.classes[label] for label in sorted({label for frame in table.frames for label in frame.labels})]
+        return [table.classes[label] for label in np.unique(BoxColumns.of(table.frames).labels)]
 
     @property
     def describes_labels(self) -> bool:

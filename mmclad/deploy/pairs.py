@@ -23,7 +23,7 @@ from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections, Predicted, pool
 from mmclad.evaluation.operating_points import BEST_F1, ThresholdRule
 from mmclad.evaluation.own_predictions import OwnPredictions
-from mmclad.evaluation.prediction_files import PredictionFile
+from mmclad.evaluation.prediction_files import AMBIGUOUS_IDS, listed_classes, read_predictions
 from mmclad.files import portable_path
 from mmclad.gate.evidence import OLD, Evidence
 from mmclad.gate.judging import Judged, judge
@@ -39,8 +39,9 @@ class StoredPredictions(Model):
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
-        self._file = PredictionFile(path)
-        self.classes = self._file.classes
+        self.classes = listed_classes(path)
+        self._path = path
+        self._lists_classes = bool(self.classes)
 
     def __call__(self, images: Sequence[np.ndarray]) -> list[Boxes]:
         raise InputError(f'{self.name} holds predictions, and cannot make any. Give the model.')
@@ -48,17 +49,14 @@ class StoredPredictions(Model):
     def on_splits(self, splits: Sequence[Split], classes: Sequence[str], labels: np.ndarray) -> list[Predicted]:
         """What it has for each split, whose ``classes`` its own have the ``labels`` of."""
         frames = [frame for split in splits for frame in split.frames]
-        is_ambiguous = len({frame.id for frame in frames}) < len(frames) and not self._file.names_images
-        is_ambiguous |= len({tuple(split.category_ids) for split in splits}) > 1 and not self._file.names_classes
-        if is_ambiguous:
-            raise InputError(
-                f'{self.name} has only ids, which mean different things in the labels of these domains. List its '
-                '"images" and "categories" with their names, or judge one domain at a time.'
-            )
-        if self._file.classes:
-            found = self._file.on(FrameTable(self.classes, range(len(self.classes)), frames)).relabelled(labels)
+        if self._lists_classes:
+            own = FrameTable(self.classes, range(len(self.classes)), frames)
+            found = read_predictions(self._path, own).relabelled(labels)
+        elif len({tuple(split.category_ids) for split in splits}) > 1:
+            raise InputError(AMBIGUOUS_IDS.format(self.name, 'categories'))
         else:
-            found = self._file.on(FrameTable(list(classes), splits[0].category_ids, frames))
+            found = read_predictions(self._path, FrameTable(list(classes), splits[0].category_ids, frames))
+            found = found.relabelled(labels)
         parts = []
         for split in splits:
             is_ours = found.images < len(split.frames)

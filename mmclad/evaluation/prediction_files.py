@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypedDict
 
+import msgspec
 import numpy as np
 
 from mmclad.config.names import CHALLENGE_IOU, Interpolation, normalize_name
@@ -29,7 +30,18 @@ _CLEARLY_BETTER = 1.1
 _IMAGES_SAMPLED = 100
 _BOXES_SAMPLED = 20
 _FEWEST_HITS = 5
+AMBIGUOUS_IDS = (
+    '{} has only ids, which mean different things in the labels of these domains. List its "{}" with their names, '
+    'or judge one domain at a time.'
+)
 _BY_ID = 'Correct the names, or to match by id, give only the list of predictions, without names.'
+
+
+class _Listing(TypedDict, total=False):
+    categories: Any
+
+
+_CATEGORIES_ALONE = msgspec.json.Decoder(_Listing | list[msgspec.Raw])
 
 
 @without_collection()
@@ -41,42 +53,31 @@ def score_files(
     With ``reviewed``, boxes of the ground truth that have a score count as labels.
     """
     table = _read_truth(truth, reviewed)
-    table, detections = _one_class_a_name(table, PredictionFile(predictions).on(table), truth)
+    table, detections = _one_class_a_name(table, read_predictions(predictions, table), truth)
     rules = SimpleNamespace(interpolation=interpolation, class_iou=CHALLENGE_IOU)
     return score(table.frames, detections, table.classes, rules)
 
 
-class PredictionFile:
-    """A COCO file of predictions: a bare list, or an object that may also list its images and categories."""
+def listed_classes(path: Path) -> list[str]:
+    """The classes that a file of predictions says that its detector has. A bare list says none."""
+    content = decode_json(path, _CATEGORIES_ALONE.decode)
+    listed = Records(content.get('categories') or [] if isinstance(content, dict) else [], path, 'categories')
+    names = map(str, listed.column('name')) if 'name' in listed.keys else ()
+    return list({normalize_name(name): name for name in names}.values())
 
-    @without_collection()
-    def __init__(self, path: Path) -> None:
-        content = decode_json(path)
-        self._path = path
-        self._lists = content if isinstance(content, dict) else dict(annotations=content)
-        self._records = Records(self._lists.get('annotations'), path, 'predictions')
-        listed = {normalize_name(name): name for name in self._listed('categories', 'name')}
-        self.classes = list(listed.values())  # none, if it does not say which its detector has
-        self.names_classes = bool(listed) or 'category_name' in self._records.keys
-        self.names_images = bool(self._listed('images', 'file_name')) or 'file_name' in self._records.keys
 
-    @without_collection()
-    def on(self, truth: FrameTable) -> Detections:
-        """Those on the frames of ``truth``. They are matched by name, and by id only where they have none."""
-        records = self._records
-        path = self._path
-        images, sizes = _images(records, self._lists.get('images'), truth, path)
-        labels = _labels(records, self._lists, truth, path)
-        detections = Detections(images, annotation_boxes(records), records.numbers('score'), labels)
-        detections = _scaled(detections.only((images >= 0) & (labels >= 0)), sizes, truth.frames, path)
-        _check_scale(detections, truth.frames, path)
-        return detections
-
-    def _listed(self, kind: str, key: str) -> list[str]:
-        if not isinstance(listed := self._lists.get(kind), list):
-            return []
-        entries = Records(listed, self._path, kind)
-        return list(map(str, entries.column(key))) if key in entries.keys else []
+@without_collection()
+def read_predictions(path: Path, truth: FrameTable) -> Detections:
+    """Read predictions on the frames of ``truth``. They are matched by name, and by id only where they have none."""
+    content = decode_json(path)
+    lists = content if isinstance(content, dict) else dict(annotations=content)
+    records = Records(lists.get('annotations'), path, 'predictions')
+    images, sizes = _images(records, lists.get('images'), truth, path)
+    labels = _labels(records, lists, truth, path)
+    detections = Detections(images, annotation_boxes(records), records.numbers('score'), labels)
+    detections = _scaled(detections.only((images >= 0) & (labels >= 0)), sizes, truth.frames, path)
+    _check_scale(detections, truth.frames, path)
+    return detections
 
 
 def _read_truth(path: Path, reviewed: bool) -> FrameTable:
@@ -154,6 +155,8 @@ def _images(records: Records, listed: Any, truth: FrameTable, path: Path) -> tup
         images = _matched(found, names, owners, path, 'images')
     else:
         positions = id_positions(truth)[0]
+        if len(positions) < len(truth.frames):  # those of several files of labels
+            raise InputError(AMBIGUOUS_IDS.format(path, 'images'))
         found = [positions.get(id_key(entry.get('id')), _UNKNOWN) for entry in entries]
         images = records.references('image_id', positions, 'the images of the ground truth')
     if not entries or len(entries) != len(found):
