@@ -142,7 +142,7 @@ def _predicted(model: Model, stills: Iterable[Still], count: int, least: float) 
 def _in_turn(drawn: Sequence[Drawn], seed: int) -> list[int]:
     """The rows in a random order that takes from all strata evenly, so that a person may stop at any point."""
     random = np.random.default_rng(seed)
-    places = {}
+    places: dict[int, float] = {}
     for part in drawn:
         turns = (random.permutation(len(part.rows)) + random.random(len(part.rows))) / len(part.rows)
         places.update(zip(part.rows.tolist(), turns, strict=True))

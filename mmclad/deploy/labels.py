@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -64,14 +65,9 @@ class Labels:
 
     def as_written(self, split: SplitName = 'train') -> tuple[FrameTable, Path]:
         """A split's labels before any mapping, and their file. DontCare regions are no objects, and are left out."""
-        labels = choose(label_sets(self.path), split, self.path)
-        images = self._images(str(self.data))
-        table, _ = read_labels(labels, images, images)
-        check_labels(table, labels.path, self.reviewed)
-        is_object = np.array([normalize_name(name) != DONT_CARE for name in table.classes], bool)
-        if is_object.all():
-            return table, labels.path
-        return replace(table, frames=[frame.only(is_object[frame.labels]) for frame in table.frames]), labels.path
+        if split not in self._tables:
+            self._tables[split] = self._read(split)
+        return self._tables[split]
 
     def boxed_classes(self, split: SplitName = 'train') -> list[str]:
         """The classes that have a box in a split, before any mapping and in the file's order."""
@@ -93,6 +89,20 @@ class Labels:
     def as_setting(self, text: str) -> str:
         """A path as the config keeps it: from the data root if there is one, since that may move."""
         return text if self.data_root else str(portable_path(text).absolute())
+
+    @cached_property
+    def _tables(self) -> dict[SplitName, tuple[FrameTable, Path]]:
+        return {}
+
+    def _read(self, split: SplitName) -> tuple[FrameTable, Path]:
+        labels = choose(label_sets(self.path), split, self.path)
+        images = self._images(str(self.data))
+        table, _ = read_labels(labels, images, images)
+        check_labels(table, labels.path, self.reviewed)
+        is_object = np.array([normalize_name(name) != DONT_CARE for name in table.classes], bool)
+        if is_object.all():
+            return table, labels.path
+        return replace(table, frames=[frame.only(is_object[frame.labels]) for frame in table.frames]), labels.path
 
     def _path(self, text: str) -> Path:
         return portable_path(self.data_root or '/') / portable_path(self.as_setting(text))

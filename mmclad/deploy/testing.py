@@ -76,7 +76,7 @@ def given_split(
     model: Model, labels: Labels, name: str | None = None, needs_images: bool = True
 ) -> tuple[ScenarioSpec, Split]:
     """A user's labels in a model's classes. If they have several splits, that of this name, or else test or val."""
-    labels = replace(labels, data=labels.val_data or labels.data, val_data=None)
+    labels = replace(labels, data=labels.val_data, val_data=None) if labels.val_data else labels
     splits = [part.split for part in label_sets(labels.path)]
     if len(splits) > 1 and not name:
         name = 'test' if 'test' in splits else 'val'

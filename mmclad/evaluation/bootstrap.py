@@ -70,10 +70,11 @@ def resampled_precision(
     by_image = np.ascontiguousarray(weights.T, np.float32)
     objects = weighted_sums(by_image.T, np.stack([found.objects for found in matches], axis=1))
     scores = np.full(objects.shape, np.nan)
-    for label in np.flatnonzero(objects[0]):
+    for label in np.flatnonzero(objects[0]).tolist():
         found = matches[label]
         curves = (_curves(found.images, hit, miss, by_image) for hit, miss in zip(found.hit, found.miss, strict=True))
-        drawn = np.mean([area_under_curves(*curve, objects[:, label], interpolation) for curve in curves], axis=0)
+        areas = [area_under_curves(hits, judged, objects[:, label], interpolation) for hits, judged in curves]
+        drawn = np.mean(areas, axis=0)
         # A thinned curve is a little off, by about as much in each draw.
         exact = average_precision(found, interpolation).mean()
         scores[:, label] = np.r_[exact, drawn[1:] + (exact - drawn[0])]

@@ -33,7 +33,7 @@ class Disagreements:
     ) -> 'Disagreements':
         """From all that the old and the new model ``found``, and the threshold that each has for each class."""
         kept = [part.above(least) for part, least in zip(found, thresholds, strict=True)]
-        pairs = _pairs(*kept, SAME_BOX)
+        pairs = _pairs(kept[0], kept[1], SAME_BOX)
         alone = [part.only(~np.isin(np.arange(part.size), rows)) for part, rows in zip(kept, pairs, strict=True)]
         support = [part.scores + _best_scores(part, other) for part, other in zip(alone, found[::-1], strict=True)]
         lost_tracks, gained_tracks = (_tracks(part, stills) for part in alone)

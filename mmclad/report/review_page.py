@@ -47,8 +47,8 @@ class Pictures:
 
 def review_page(questions: Sequence[Mapping[str, Any]], pictures: Iterable[Pictures]) -> str:
     """The page of some questions, in their order."""
-    frames = []
-    shown = {}
+    frames: list[str] = []
+    shown: dict[str, dict[str, Any]] = {}
     for part in pictures:
         shown |= {id_: dict(crop, frame=len(frames)) for id_, crop in part.by_question.items()}
         frames.append(part.frame)
