@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mmclad.datasets.holdout import ENOUGH
 from mmclad.errors import listing
+from mmclad.gate.evidence import NEW
 from mmclad.gate.review import Review
 from mmclad.gate.verdict import BETTER, UNCHANGED, WORSE, GateLine, Verdict
 
@@ -48,9 +49,14 @@ def headline(verdict: Verdict, name: str) -> str:
 
 
 def headlines(verdict: Verdict) -> list[str]:
-    """What became of each labelled domain."""
-    means = (line for line in verdict.lines if not line.name and line.boxes)
-    return [f'{line.place} {_change_text(line, verdict.metric)}' for line in means]
+    """What became of each labelled domain, a new one first, and what any answers showed."""
+    means = sorted(
+        (line for line in verdict.lines if not line.name and line.boxes), key=lambda line: line.footage != NEW
+    )
+    sentences = [f'{line.place} {_change_text(line, verdict.metric)}' for line in means]
+    if review := verdict.review:
+        sentences.append(f'The objects found changed by {review.found}, and the false alarms by {review.false_alarms}.')
+    return sentences
 
 
 def _change_text(line: GateLine, metric: str) -> str:
