@@ -6,10 +6,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from mmclad.deploy.selection.survey import Candidates, choose
 
 from benchmarks.race import Figures, peak_gb
 from mmclad.datasets.near_duplicates import FINGERPRINT_LENGTH
+from mmclad.deploy.survey import UnlabelledPool, choose
 
 _WIDTH = 1024
 _CLASSES = 80
@@ -24,20 +24,22 @@ def select_frames(folder: Path, frames: int = 100_000, count: int = 1000) -> Fig
         rows = random.standard_normal((scenes[-1] + 1, width), np.float32)[scenes]
         rows += 0.3 * random.random(rows.shape, np.float32)
         np.save(folder / f'{name}.npy', (rows / width**0.5).astype(np.float16))
-    worth = random.exponential(size=(frames, _CLASSES)) / np.arange(1, _CLASSES + 1)
-    np.save(folder / 'worth.npy', worth.astype(np.float32))
+    information = random.exponential(size=(frames, _CLASSES)) / np.arange(1, _CLASSES + 1)
+    np.save(folder / 'information.npy', information.astype(np.float32))
     # A fresh process, so that the peak is that of choosing alone.
     with ProcessPoolExecutor(1, multiprocessing.get_context('spawn')) as pool:
         return pool.submit(_measure, folder, count).result()
 
 
 def _measure(folder: Path, count: int) -> Figures:
-    worth, features, prints = (np.load(folder / f'{name}.npy', 'r') for name in ('worth', 'features', 'fingerprints'))
+    information, features, prints = (
+        np.load(folder / f'{name}.npy', 'r') for name in ('information', 'features', 'fingerprints')
+    )
     began = time.perf_counter()
     cpu_began = time.process_time()
-    picked = choose(Candidates(worth, features, prints, np.zeros(len(worth), bool)), count)
+    picked = choose(UnlabelledPool(information, features, prints, np.zeros(len(information), bool)), count)
     return dict(
-        frames=len(worth),
+        frames=len(information),
         picked=len(picked),
         scenes_picked=len({row // _FRAMES_PER_SCENE for row in picked}),
         seconds=time.perf_counter() - began,

@@ -24,6 +24,7 @@ QUICK = str(Path(__file__).with_name('quick_config.py'))
 ALL_METHODS = str(Path(__file__).with_name('methods_config.py'))
 TASKS = ['city', 'highway', 'night', 'rain']
 LABELED = Path('SSLAD-2D', 'labeled')
+KEEP_EMPTY = ['scenario.drop_empty=False', 'scenario.keep_empty=True']
 PATIENCE = 240  # seconds after which a process counts as hung
 
 

@@ -64,7 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command_scope(),
         ):
             arguments = vars(_parse(sys.argv[1:] if argv is None else argv))
-            with messages_to(_terminal(arguments.get('launcher')), logging.INFO):
+            launcher = 'none' if arguments['command'] == 'sweep' else arguments.get('launcher')  # which refuses any
+            with messages_to(_terminal(launcher), logging.INFO):
                 status = _run(arguments)
             sys.stdout.flush()
             return status

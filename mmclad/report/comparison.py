@@ -205,7 +205,9 @@ def _summary_table(
 ) -> Comparison:
     summaries = [[run.results['summary'] for run in variant.runs] for variant in variants]
     measured = {name for by_seed in summaries for summary in by_seed for name in summary}
-    shown = shown_figures(variants[0].runs[0].results, dict.fromkeys(_FIGURES[track]))
+    shown = dict.fromkeys(_FIGURES[track])
+    if finished := [run for variant in variants for run in variant.runs]:
+        shown = shown_figures(finished[0].results, shown)
     figures = [*shown, *(name for name in STABILITY_FIGURES if name in measured)]
     entries = [
         [Entry.of([summary.get(name) for summary in by_seed], by_name.get(name)) for name in figures]

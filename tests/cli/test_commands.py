@@ -31,6 +31,7 @@ def test_the_light_commands_load_no_torch(scenes, finished_run, tmp_path):
     assert '+0.0 to +0.0' in out
 
 
+@pytest.mark.slow
 def test_the_test_command_repeats_the_last_row_and_changes_nothing(finished_run):
     before = {path: path.stat().st_mtime_ns for path in finished_run.rglob('*')}
     done = finish(
@@ -91,6 +92,7 @@ def test_opencv_without_libgl(tmp_path, command):
     assert 'Traceback' not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_train_script_is_the_train_command(scenes, finished_run, tmp_path):
     _, *arguments = train_arguments(scenes, tmp_path)
     done = finish(start([sys.executable, REPOSITORY / 'tools' / 'train_continual.py', *arguments]))
@@ -100,6 +102,7 @@ def test_the_train_script_is_the_train_command(scenes, finished_run, tmp_path):
     assert {' left' in line for line in done.stderr.splitlines() if line.strip()} == {True}
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_forgets_less_with_methods(mmclad, monkeypatch, tmp_path):
     monkeypatch.setattr('mmclad.cli.demo.run_train', partial(run_train, options={'scenario.order': ['city', 'night']}))
     done = mmclad('demo', '--work-dir', tmp_path)

@@ -5,7 +5,10 @@ from support import python
 
 def test_importing_mmclad_and_its_scoring_loads_no_heavy_library():
     heavy = {'torch', 'cv2', 'pydantic'}
-    assert python(f'import sys, mmclad.cli.score; print({heavy} & set(sys.modules))') == 'set()'
+    assert (
+        python(f'import sys, mmclad.cli.scores, mmclad.evaluation.prediction_files; print({heavy} & set(sys.modules))')
+        == 'set()'
+    )
 
 
 @pytest.mark.parametrize('modules', ['mmengine, mmclad', 'mmclad, mmengine'])

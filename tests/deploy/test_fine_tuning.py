@@ -241,6 +241,7 @@ def test_it_resumes_exactly_without_its_model_or_its_cache(detr, day, night, run
     assert same_weights(tmp_path / 'run', run)
 
 
+@pytest.mark.slow
 def test_two_ranks_train_rt_detr_to_the_same_weights(day, tmp_path):
     model = save_model('rt_detr', tmp_path / 'model')
     first, second = without_supervisor(training(model, day, tmp_path / 'run', *PROBED), PROBE_DIR=tmp_path)
@@ -250,6 +251,7 @@ def test_two_ranks_train_rt_detr_to_the_same_weights(day, tmp_path):
     assert 'Schedule: ' in first.stderr
 
 
+@pytest.mark.slow
 def test_an_update_replays_merges_distils_and_adds_a_class(run, night, tmp_path, mmclad):
     methods = [
         *RunFolder(run).read_experiment().config.to_dict()['methods'],

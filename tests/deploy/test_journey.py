@@ -26,6 +26,8 @@ from mmclad.methods import Method
 from mmclad.models.weights import read_weights
 from mmclad.registry import METHODS
 
+pytestmark = pytest.mark.slow
+
 TUTORIAL = (REPOSITORY / 'docs' / 'tutorial.md').read_text()
 IMPORT = ['import', 'detector.py', 'detector.pth', '--data', 'day', '--val-data', 'day-val']
 

@@ -113,6 +113,7 @@ def test_all_parts_resume_exactly_and_notice_other_footage(mmclad, refused, pare
     assert same_weights(tmp_path / 'stopped', tmp_path / 'whole')
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_and_resume_bit_equal(parent, night, tmp_path):
     flags = ['--unlabelled', night / 'drive.mp4', '--val-data', night / 'labelled', '--resume', '--cfg-options', PARTS]
     ranks = without_supervisor(update(parent, tmp_path / 'whole', *flags), PROBE_DIR=tmp_path)
@@ -163,6 +164,7 @@ def test_mistakes_are_refused_before_training(refused, scenes, parent, night, tm
     assert not list(new.rglob('*.pth'))
 
 
+@pytest.mark.slow
 def test_the_demo_goes_through_the_loop(mmclad, monkeypatch, tmp_path):
     def briefly(words):
         return run_command([*words, '--limit', '6'] if words[0] in ('train', 'update') else words)

@@ -116,6 +116,7 @@ def test_many_images_without_boxes_must_be_explained(mmclad, refused, parent, ni
     assert mmclad(*update(parent, half, tmp_path / 'b', '--keep-empty')).status == 0
 
 
+@pytest.mark.slow
 def test_a_killed_update_resumes_bit_equal(mmclad, parent, night, updated, tmp_path):
     arguments = update(parent, night, tmp_path, '--resume')
     assert finish(Forked(arguments, PROBE_AT='step 1 2', PROBE_DO='SIGKILL')).returncode == -9
@@ -124,6 +125,7 @@ def test_a_killed_update_resumes_bit_equal(mmclad, parent, night, updated, tmp_p
     assert read(tmp_path / 'gate.json') == read(updated / 'gate.json')
 
 
+@pytest.mark.slow
 def test_an_update_on_two_ranks(parent, night, updated, tmp_path):
     ranks = without_supervisor(update(parent, night, tmp_path))
     assert [(rank.returncode, 'The gate passed' in rank.stdout) for rank in ranks] == [(0, True), (0, False)], ranks

@@ -10,7 +10,7 @@ from mmengine.dataset import Compose
 from mmengine.registry import init_default_scope
 from mmengine.structures import InstanceData
 from PIL import Image
-from support import annotations, edit, same_weights, small_config, toy_batch, train_arguments
+from support import KEEP_EMPTY, annotations, edit, same_weights, small_config, toy_batch, train_arguments
 from zoo import stock_model
 
 from mmclad.config.experiment import _heed_ignored_boxes
@@ -114,7 +114,7 @@ def test_a_run_with_crowds_learns_otherwise_than_with_them_deleted(mmclad, own_s
     options = ['--cfg-options', 'scenario.order=[city]', 'train_cfg.max_iters=2', f'model={config_of(name).to_dict()}']
     for change in (only_crowds, without_crowds):
         edit(annotations(own_scenes, 'train'), change)
-        done = mmclad(*train_arguments(own_scenes, tmp_path / change.__name__, *options, 'scenario.keep_empty=True'))
+        done = mmclad(*train_arguments(own_scenes, tmp_path / change.__name__, *options, *KEEP_EMPTY))
         assert done.status == 0, done.err
     assert not same_weights(tmp_path / 'only_crowds', tmp_path / 'without_crowds')
 

@@ -174,7 +174,7 @@ def test_each_registry_is_a_child_of_mmengines_and_is_found_from_mmdetections(na
 
     ours, theirs = getattr(registry, name), getattr(mmdet.registry, name)
     assert ours.parent is getattr(mmengine.registry, name)
-    assert ours.module_dict
+    ours.register_module(f'UsersOwn{name}', force=True, module=type('UsersOwn', (), {}))
     assert all(theirs.get(key) is theirs.get(f'mmclad.{key}') is part for key, part in ours.module_dict.items())
 
 

@@ -101,6 +101,7 @@ def test_the_seed_changes_the_run_and_workers_do_not(mmclad, scenes, finished_ru
     assert not same_weights(tmp_path / 'seed', finished_run / 'models' / 'after-0.pth')
 
 
+@pytest.mark.slow
 def test_spawned_workers_get_the_ops(scenes, finished_run, tmp_path):
     options = ['scenario.order=[city]', 'train_dataloader.num_workers=1', 'env_cfg.mp_cfg.mp_start_method=spawn']
     python(

@@ -7,6 +7,7 @@ import pytest
 from forked import without_supervisor
 from probes import steps_seen
 from support import (
+    KEEP_EMPTY,
     LABELED,
     annotations,
     checkpoints,
@@ -16,6 +17,8 @@ from support import (
     same_weights,
     train_arguments,
 )
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope='module')
@@ -69,7 +72,7 @@ def test_a_rank_with_only_empty_images(own_scenes, tmp_path):
         content['annotations'] = [box for box in content['annotations'] if box['image_id'] == 1]
 
     edit(annotations(own_scenes, 'train'), keep_one_labelled)
-    options = ['scenario.drop_empty=False', 'scenario.order=[city]']
+    options = [*KEEP_EMPTY, 'scenario.order=[city]']
     ranks = without_supervisor(
         train_arguments(own_scenes, tmp_path / 'run', '--amp', '--limit', 4, '--cfg-options', *options),
         PROBE_DIR=tmp_path,
@@ -94,7 +97,7 @@ def test_one_ranks_unreadable_image_is_one_message(own_scenes, tmp_path):
     ranks = without_supervisor(train_arguments(own_scenes, tmp_path / 'run'))
     assert [rank.returncode for rank in ranks] == [2, 2]
     said = ranks[0].stderr + ranks[1].stderr
-    assert said.count('error: Cannot load the image') == 1
+    assert said.count('error: ') == said.count('are damaged, or no images') == 1
     assert 'generated_train_00002.jpg' in said
     assert 'Traceback' not in said
 

@@ -42,6 +42,7 @@ def stopped(mmclad, scenes, tmp_path):
     return tmp_path / 'run'
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_bit_equal(mmclad, scenes, finished_run, tmp_path):
     train = train_arguments(scenes, tmp_path, '--resume')
     for place in ('step 0 1', 'step 0 5', SCORING, 'step 2 1'):
@@ -81,6 +82,7 @@ def test_a_stop_after_any_step_resumes_bit_equal(mmclad, scenes, finished_run, t
     assert_undisturbed(tmp_path, finished_run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(('place', 'name', 'saved'), [('step 1 0', 'SIGTERM', (1, 1)), (SCORING, 'SIGINT', (0, 7))])
 def test_a_signal_to_the_whole_group_saves_and_exits(mmclad, scenes, finished_run, tmp_path, place, name, saved):
     done = finish(Forked(train_arguments(scenes, tmp_path, *WORKERS), PROBE_AT=place, PROBE_DO=f'group-{name}'))
@@ -153,6 +155,7 @@ def test_resuming_a_finished_run_shows_it_again_without_the_data(mmclad, finishe
     assert (finished_run / 'results.json').stat().st_mtime_ns == before
 
 
+@pytest.mark.slow
 def test_a_second_job_is_refused_and_a_killed_ones_workers_hold_no_lock(
     mmclad, refused, scenes, finished_run, tmp_path
 ):
@@ -171,7 +174,8 @@ def test_a_second_job_is_refused_and_a_killed_ones_workers_hold_no_lock(
     assert_undisturbed(run, finished_run)
 
 
-def test_checkpoints_by_the_clock(mmclad, scenes, tmp_path):
+def test_checkpoints_by_the_clock(mmclad, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr('mmclad.runs.checkpoints.CheckpointStore.clear', lambda _: None)  # as a finished run would
     options = [
         'checkpoint.every_steps=None',
         'checkpoint.every_minutes=1e-9',

@@ -29,6 +29,7 @@ def test_tensorboard_shows_one_run_across_tasks_and_a_resume(mmclad, scenes, tmp
     )
 
 
+@pytest.mark.slow
 def test_wandb_gets_one_run_across_tasks_and_a_resume(scenes, tmp_path):
     pytest.importorskip('wandb')
     train = with_backend(scenes, tmp_path / 'run', 'WandbVisBackend')

@@ -10,7 +10,7 @@ import torch
 from forked import without_supervisor
 from mmengine.dist import all_gather_object, get_rank
 from probes import steps_seen
-from support import ALL_METHODS, annotations, checkpoints, edit, read, same_weights, train_arguments
+from support import ALL_METHODS, KEEP_EMPTY, annotations, checkpoints, edit, read, same_weights, train_arguments
 
 from mmclad.methods import Method
 from mmclad.registry import METHODS
@@ -127,7 +127,7 @@ def test_two_ranks_with_empty_images_a_teacher_in_the_third_task_and_checkpointe
 
     for split in ('train', 'val'):
         edit(annotations(own_scenes, split), keep_few_labelled)
-    options = [*THREE_TASKS[:2], 'scenario.keep_empty=True', 'model.backbone.with_cp=True']
+    options = [*THREE_TASKS[:2], *KEEP_EMPTY, 'model.backbone.with_cp=True']
     train = train_arguments(own_scenes, tmp_path / 'run', '--cfg-options', *options, config=ALL_METHODS)
     ranks = without_supervisor(train, PROBE_DIR=tmp_path)
     assert [rank.returncode for rank in ranks] == [0, 0], ranks

@@ -58,6 +58,7 @@ def test_a_stored_model_finds_the_boxes_that_it_found(run):
     assert [box.score for box in boxes] == pytest.approx([box['score'] for box in stored], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_stored_config_and_model_open_in_mmdetection():
     code = """
 import mmclad
