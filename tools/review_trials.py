@@ -49,7 +49,7 @@ def review(disagreements: Disagreements, truth: np.ndarray, questions: int, wron
     ids = {row: str(row) for part in drawn for row in part.rows.tolist()}
     strata = [part.as_stratum(ids) for part in drawn]
     given = truth ^ (np.random.default_rng([seed, 1]).random(len(truth)) < wrong)
-    sampling = Sampling(models=('', ''), frames=0, old_boxes=0, tracks=len(truth), strata=strata)
+    sampling = Sampling.of(disagreements, strata, ('old', 'new'), frames=0, old_boxes=0)
     return estimate(sampling, {id_: bool(given[row]) for row, id_ in ids.items()}, 0)
 
 

@@ -59,13 +59,8 @@ def diff(
     drawn = draw(disagreements, questions, seed)
     asked = {row: _question(footage, stills, disagreements.boxes, row, old.classes) for row in _in_turn(drawn, seed)}
     kept = dict(old=found[0].above(thresholds[0]), new=found[1].above(thresholds[1]))
-    sampling = Sampling(
-        models=(old.identity, new.identity),
-        frames=len(stills),
-        old_boxes=kept['old'].size,
-        tracks=len(np.unique(disagreements.tracks)),
-        strata=[part.as_stratum({row: question['id'] for row, question in asked.items()}) for part in drawn],
-    )
+    strata = [part.as_stratum({row: question['id'] for row, question in asked.items()}) for part in drawn]
+    sampling = Sampling.of(disagreements, strata, (old.identity, new.identity), len(stills), kept['old'].size)
     shown = [stills[disagreements.boxes.images[row]] for row in asked]
     with output.writing() as staged:
         content = dict(format=REVIEW_FORMAT, questions=list(asked.values()), sampling=sampling.model_dump())

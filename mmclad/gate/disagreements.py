@@ -12,20 +12,31 @@ from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.matching import overlaps
 
 SAME_BOX = 0.5  # the IoU from which two models mean the same object
-_SAME_TRACK = 0.3  # the same, for two frames in turn
+# A box that overlaps a surer one of its own model by this much is nearly always a second box on that one's object.
+# Seen alone it may look right, so a person could not tell that it is a false alarm.
+_REPEAT = 0.4
+# Fitted to BDD100K's night val frames: the share of repeats that are objects after all, and the chance that only one
+# box of a pair fits its object, over the square of 1 less their IoU.
+_REPEATS_RIGHT = 0.1
+_ONE_OF_A_PAIR_RIGHT = 1.2
+_SAME_TRACK = 0.3  # the IoU from which boxes of two frames in turn are of the same object
 _LONGEST_STEP = 0.5  # in seconds. Over a longer one, boxes move too far to follow
 _LONGEST_GAP = 3  # in frames
 
 
 @dataclass(frozen=True)
 class Disagreements:
-    """The boxes that only one of two models has. Their ``images`` are indices into the stills."""
+    """The boxes that only one of two models has, but for repeats. Their ``images`` are indices into the stills."""
 
     boxes: Detections
     is_gained: np.ndarray  # the new model has it, and otherwise the old one
     # Its score and the other model's best score on it, added. The higher that is, the likelier is an object there.
     support: np.ndarray
     tracks: np.ndarray  # numbers from 0. In a video, the boxes that follow one object share theirs
+    repeats: tuple[int, int] = (0, 0)  # how many only the old model has, and only the new one
+    unasked_variance: float = (
+        0.0  # of the change in objects found, from the pairs and repeats that nobody is asked about
+    )
 
     @classmethod
     def of(
@@ -33,13 +44,20 @@ class Disagreements:
     ) -> 'Disagreements':
         """From all that the old and the new model ``found``, and the threshold that each has for each class."""
         kept = [part.above(least) for part, least in zip(found, thresholds, strict=True)]
-        pairs = _pairs(kept[0], kept[1], SAME_BOX)
-        alone = [part.only(~np.isin(np.arange(part.size), rows)) for part, rows in zip(kept, pairs, strict=True)]
+        *pairs, iou = _pairs(kept[0], kept[1], SAME_BOX)
+        unpaired = [~np.isin(np.arange(part.size), rows) for part, rows in zip(kept, pairs, strict=True)]
+        is_repeat = [_repeats(part, is_alone) for part, is_alone in zip(kept, unpaired, strict=True)]
+        alone = [
+            part.only(is_alone & ~repeats) for part, is_alone, repeats in zip(kept, unpaired, is_repeat, strict=True)
+        ]
         support = [part.scores + _best_scores(part, other) for part, other in zip(alone, found[::-1], strict=True)]
         lost_tracks, gained_tracks = (_tracks(part, stills) for part in alone)
         tracks = np.unique(np.r_[lost_tracks, gained_tracks + alone[0].size], return_inverse=True)[1]
         is_gained = np.repeat([False, True], [part.size for part in alone])
-        return cls(Detections.concatenate(alone), is_gained, np.concatenate(support), tracks)
+        repeats = int(is_repeat[0].sum()), int(is_repeat[1].sum())
+        variance = _ONE_OF_A_PAIR_RIGHT * float(np.square(1 - iou).sum())
+        variance += _REPEATS_RIGHT * sum(repeats) + (_REPEATS_RIGHT * (repeats[1] - repeats[0])) ** 2
+        return cls(Detections.concatenate(alone), is_gained, np.concatenate(support), tracks, repeats, variance)
 
     def counts(self, classes: Sequence[str]) -> dict[str, dict[str, int]]:
         """How many boxes of each class were gained and lost, for the classes that have any."""
@@ -69,17 +87,24 @@ def flicker(kept: Detections, stills: Sequence[Still]) -> dict[str, Any] | None:
     return dict(boxes=boxes, gaps=len(before_gap), lone=int(is_lone.sum()), percent=percent)
 
 
-def _pairs(first: Detections, second: Detections, least_iou: float) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of each side that belong together: one to one, within an image and a class, the closest first."""
+def _pairs(first: Detections, second: Detections, least_iou: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows that belong together, and their IoU: one to one, within an image and a class, the closest first."""
     rows, others, iou = _overlaps(first, second, least_iou)
-    order = np.argsort(-iou, kind='stable')
-    paired: dict[int, int] = {}
-    taken = set()
-    for row, other in zip(rows[order].tolist(), others[order].tolist(), strict=True):
-        if row not in paired and other not in taken:
-            paired[row] = other
-            taken.add(other)
-    return np.array(list(paired), int), np.array(list(paired.values()), int)
+    is_free = [np.ones(part.size, bool) for part in (first, second)]
+    taken = []
+    for at in np.argsort(-iou, kind='stable').tolist():
+        if is_free[0][rows[at]] and is_free[1][others[at]]:
+            is_free[0][rows[at]] = is_free[1][others[at]] = False
+            taken.append(at)
+    return rows[taken], others[taken], iou[taken]
+
+
+def _repeats(boxes: Detections, is_unpaired: np.ndarray) -> np.ndarray:
+    """Which of a model's unpaired boxes lie on another of its boxes that is surer, or that both models have."""
+    rows, others, _ = _overlaps(boxes, boxes, _REPEAT)
+    ranks = np.argsort(np.argsort(-boxes.scores, kind='stable'))
+    is_second = (ranks[others] < ranks[rows]) | ~is_unpaired[others]
+    return is_unpaired & np.isin(np.arange(boxes.size), rows[is_second])
 
 
 def _best_scores(boxes: Detections, others: Detections) -> np.ndarray:
@@ -119,7 +144,7 @@ def _links(
     ends = np.flatnonzero(np.broadcast_to(may_end, boxes.size))
     earlier = boxes.only(starts)
     moved = replace(earlier, images=earlier.images + step)
-    rows, others = _pairs(moved, boxes.only(ends), _SAME_TRACK)
+    rows, others, _ = _pairs(moved, boxes.only(ends), _SAME_TRACK)
     return starts[rows], ends[others]
 
 

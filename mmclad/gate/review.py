@@ -48,7 +48,24 @@ class Sampling(BaseModel):
     frames: int
     old_boxes: int  # all that the old model keeps in them
     tracks: int  # no more questions could be asked
+    repeats: tuple[int, int]  # second boxes on an object that only the old model has, and only the new one
+    unasked_variance: float = Field(ge=0)
     strata: list[Stratum]
+
+    @classmethod
+    def of(
+        cls, disagreements: Disagreements, strata: list[Stratum], models: tuple[str, str], frames: int, old_boxes: int
+    ) -> 'Sampling':
+        """That of some strata of these disagreements."""
+        return cls(
+            models=models,
+            frames=frames,
+            old_boxes=old_boxes,
+            tracks=len(np.unique(disagreements.tracks)),
+            repeats=disagreements.repeats,
+            unasked_variance=disagreements.unasked_variance,
+            strata=strata,
+        )
 
 
 @dataclass(frozen=True)
@@ -189,13 +206,15 @@ def estimate(sampling: Sampling, answers: Answers, max_drop: float) -> Review:
         variance += spread
         unknown += unsure
     # What nobody could tell counts as half an object, and the interval allows for none or all.
-    margin = _Z * math.sqrt(variance) + unknown / 2
-    found = min(max(found, least), most)
-    objects_found = Estimate(
-        *(round(value, 6) for value in (found, max(found - margin, least), min(found + margin, most)))
-    )
+    margin = _Z * math.sqrt(variance + sampling.unasked_variance) + unknown / 2
+    slack = _Z * math.sqrt(sampling.unasked_variance)
+    found = round(min(max(found, least), most), 6)
+    low = round(max(found - margin, least - slack), 6)
+    high = round(min(found + margin, most + slack), 6)
+    objects_found = Estimate(found, low, high)
     boxes = sum(stratum.boxes if stratum.direction == 'gained' else -stratum.boxes for stratum in sampling.strata)
-    false_alarms = Estimate(boxes - objects_found.difference, boxes - objects_found.high, boxes - objects_found.low)
+    boxes += sampling.repeats[1] - sampling.repeats[0]
+    false_alarms = Estimate(boxes - found, boxes - high, boxes - low)
     given = [answers[id_] for stratum in sampling.strata for id_ in stratum.weights if id_ in answers]
     tolerance = max_drop / 100 * sampling.old_boxes
     return Review(

@@ -132,7 +132,7 @@ def test_the_page_in_a_browser(squares, tmp_path, tab):
         tab.keyboard.press(key)
     tab.reload()
     assert (tab.inner_text('#count'), tab.input_value('#brightness')) == ('Question 4. 3 of 4 answered', '1.2')
-    tab.click('text=Yes')
+    tab.click('button:has-text("Yes")')
     with tab.expect_download() as download:
         tab.click('text=Save answers.json')
     download.value.save_as(tmp_path / download.value.suggested_filename)

@@ -29,9 +29,11 @@ def test_only_boxes_without_a_partner_of_their_class_disagree():
     old = boxes((0, 0, 0.9, 0), (0, 20, 0.8, 0), (0, 40, 0.4, 0), (0, 60, 0.7, 1))
     new = boxes((0, 1, 0.6, 0), (0, 2, 0.7, 0), (0, 40, 0.9, 0), (0, 60, 0.6, 0))
     found = Disagreements.of([Still('a.jpg', Path('a.jpg'))], [old, new], HALF)
-    assert found.boxes.boxes[:, 0].tolist() == [20, 60, 2, 40, 60]
-    assert found.support.tolist() == pytest.approx([0.8, 0.7, 1.6, 1.3, 0.6])
-    assert found.counts(['car', 'bus']) == dict(car=dict(gained=3, lost=1), bus=dict(gained=0, lost=1))
+    assert found.boxes.boxes[:, 0].tolist() == [20, 60, 40, 60]
+    assert found.support.tolist() == pytest.approx([0.8, 0.7, 1.3, 0.6])
+    assert found.counts(['car', 'bus']) == dict(car=dict(gained=2, lost=1), bus=dict(gained=0, lost=1))
+    # The box at 2 repeats that at 1, which has an IoU of 9/11 with the old model's.
+    assert (found.repeats, found.unasked_variance) == ((0, 1), pytest.approx(1.2 * (2 / 11) ** 2 + 0.1 + 0.1**2))
 
 
 @pytest.mark.parametrize(('rate', 'tracks'), [(10, [0, 0, 0, 0, 1, 2]), (1, [0, 1, 2, 3, 4, 5])])
@@ -47,9 +49,10 @@ def test_flicker_counts_gaps_and_lone_boxes():
     assert flicker(boxes((0, 0, 1, 0)), video(1)) is None
 
 
-def sampling(*strata, old_boxes=100):
+def sampling(*strata, repeats=(0, 0), variance=0):
     tracks = sum(stratum.boxes for stratum in strata)
-    return Sampling(models=('a', 'b'), frames=9, old_boxes=old_boxes, tracks=tracks, strata=list(strata))
+    counts = dict(frames=9, old_boxes=100, tracks=tracks, repeats=repeats, unasked_variance=variance)
+    return Sampling(models=('a', 'b'), strata=list(strata), **counts)
 
 
 def stratum(direction, size, questions):
@@ -68,6 +71,11 @@ def test_answers_to_everything_are_exact_and_unsure_ones_may_go_either_way():
     assert (review.found, review.false_alarms, review.more_answers) == (Estimate(2, 2, 2), Estimate(0, 0, 0), 0)
     review = estimate(asked, answers('gained', True, True, True, None) | answers('lost', None, False), 2)
     assert (review.found, review.answered, review.unsure) == (Estimate(3, 2, 4), 4, 2)
+
+
+def test_repeats_are_false_alarms_and_what_is_not_asked_widens_the_interval():
+    review = estimate(sampling(stratum('gained', 2, 2), repeats=(5, 1), variance=4), answers('gained', True, False), 2)
+    assert (review.found, review.false_alarms.difference) == (Estimate(1, -2.92, 4.92), -3)
 
 
 def test_the_interval_is_that_of_a_sample_without_replacement():
