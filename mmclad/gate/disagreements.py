@@ -15,10 +15,10 @@ SAME_BOX = 0.5  # the IoU from which two models mean the same object
 # A box that overlaps a surer one of its own model by this much is nearly always a second box on that one's object.
 # Seen alone it may look right, so a person could not tell that it is a false alarm.
 _REPEAT = 0.4
-# Fitted to BDD100K's night val frames: the share of repeats that are objects after all, and the chance that only one
-# box of a pair fits its object, over the square of 1 less their IoU.
-_REPEATS_RIGHT = 0.1
-_ONE_OF_A_PAIR_RIGHT = 1.2
+# These three are fitted to BDD100K's night val frames.
+_REPEATS_RIGHT = 0.1  # the share of repeats that are objects after all
+_ONE_OF_A_PAIR_RIGHT = 1.2  # the chance that only one box of a pair fits its object, per square of 1 less their IoU
+_ONE_SIDED = 0.3  # the deviation of the net share of such pairs that go to one model, since its boxes are tighter
 _SAME_TRACK = 0.3  # the IoU from which boxes of two frames in turn are of the same object
 _LONGEST_STEP = 0.5  # in seconds. Over a longer one, boxes move too far to follow
 _LONGEST_GAP = 3  # in frames
@@ -55,7 +55,8 @@ class Disagreements:
         tracks = np.unique(np.r_[lost_tracks, gained_tracks + alone[0].size], return_inverse=True)[1]
         is_gained = np.repeat([False, True], [part.size for part in alone])
         repeats = int(is_repeat[0].sum()), int(is_repeat[1].sum())
-        variance = _ONE_OF_A_PAIR_RIGHT * float(np.square(1 - iou).sum())
+        uneven_pairs = _ONE_OF_A_PAIR_RIGHT * float(np.square(1 - iou).sum())
+        variance = uneven_pairs + (_ONE_SIDED * uneven_pairs) ** 2
         variance += _REPEATS_RIGHT * sum(repeats) + (_REPEATS_RIGHT * (repeats[1] - repeats[0])) ** 2
         return cls(Detections.concatenate(alone), is_gained, np.concatenate(support), tracks, repeats, variance)
 

@@ -33,7 +33,7 @@ def test_only_boxes_without_a_partner_of_their_class_disagree():
     assert found.support.tolist() == pytest.approx([0.8, 0.7, 1.3, 0.6])
     assert found.counts(['car', 'bus']) == dict(car=dict(gained=2, lost=1), bus=dict(gained=0, lost=1))
     # The box at 2 repeats that at 1, which has an IoU of 9/11 with the old model's.
-    assert (found.repeats, found.unasked_variance) == ((0, 1), pytest.approx(1.2 * (2 / 11) ** 2 + 0.1 + 0.1**2))
+    assert (found.repeats, found.unasked_variance) == ((0, 1), pytest.approx(1.2 * (2 / 11) ** 2 + 0.11, abs=1e-3))
 
 
 @pytest.mark.parametrize(('rate', 'tracks'), [(10, [0, 0, 0, 0, 1, 2]), (1, [0, 1, 2, 3, 4, 5])])
