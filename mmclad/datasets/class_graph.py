@@ -5,16 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
-import yaml
 from pydantic import BeforeValidator, Field, ValidationError
 
 from mmclad.config.names import normalize_name
 from mmclad.config.schema import IGNORE, Section, as_list
 from mmclad.datasets.formats.records import id_key
-from mmclad.datasets.formats.text_files import read_yaml
+from mmclad.datasets.formats.text_files import UniqueKeyLoader, read_yaml
 from mmclad.datasets.frames import DONT_CARE, IGNORED, LEFT_OUT, FrameTable, ImageId
 from mmclad.errors import InputError, suggestion
 from mmclad.files import check_format, read_bytes
@@ -36,18 +35,6 @@ class _GraphFile(Section):
 
     format: int = GRAPH_FORMAT
     classes: dict[str, Annotated[_ClassEntry, BeforeValidator(lambda entry: entry or {})]]
-
-
-class _UniqueKeyLoader(yaml.BaseLoader):
-    """Refuses a key that is given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if (name := self.construct_scalar(key)) in seen:
-                raise yaml.MarkedYAMLError(problem=f'"{name}" is given twice', problem_mark=key.start_mark)
-            seen.add(name)
-        return super().construct_mapping(node, deep)
 
 
 class ClassGraph:
@@ -203,7 +190,7 @@ def _key(name: str) -> str:
 
 def _read_entries(path: Path) -> dict[str, _ClassEntry]:
     read_bytes(path, _MAX_BYTES)  # refuses a larger file, which would take long to parse
-    content = read_yaml(path, _UniqueKeyLoader)
+    content = read_yaml(path, UniqueKeyLoader)
     if isinstance(content, dict) and str(content.get('format')).isdecimal():
         check_format(dict(format=int(content['format'])), GRAPH_FORMAT, path)
     try:

@@ -66,7 +66,8 @@ def run_update(parent: Run, experiment: Experiment, options: GateOptions, launch
         raise InputError(f'Cannot resume {folder.path}, which was started from another run than this.')
     begun = folder.read_experiment(builds=False) if has_begun else None
     finished = FinishedRun(folder.path) if has_begun and folder.is_finished else None
-    gate = _gate_spec(given.scenario.classes, options, parent, begun.settings if begun else None, finished)
+    started_with = _started_with(folder, parent) if resume else None
+    gate = _gate_spec(given.scenario.classes, options, parent, started_with, finished)
     late = _LateLabels.of(given, begun.settings, parent, is_finished=bool(finished)) if begun else None
     if begun and late:
         experiment = _as_begun(experiment, begun, late)
@@ -143,6 +144,14 @@ class _LateLabels:
         settings = given.model_copy(update=dict(check=given.check.model_copy(update=dict(data=self.check_data))))
         judge = LateJudge(update, parent, settings, stored_evidence(update))
         return [*judge.of_old_domains(), *([judge.of_new_domain(self.val)] if self.val else [])]
+
+
+def _started_with(folder: RunFolder, parent: Run) -> Settings | None:
+    """The settings of an earlier start of this update. Its limits hold even if it stopped before any checkpoint."""
+    has_config = folder.has_record and folder.stored_config.is_file()
+    if folder.has_progress or (has_config and folder.read_record().parent == parent.record.id):
+        return folder.read_experiment(builds=False).settings
+    return None
 
 
 def _gate_spec(

@@ -50,6 +50,7 @@ class Model(ABC):
     classes: list[str]
     # What an export was shipped with: `thresholds`, and their `threshold_rule`.
     shipped: Mapping[str, Any] | None = None
+    may_be_oracle = False  # it may have been made from the labels on purpose, as for an upper bound
 
     @abstractmethod
     def __call__(self, images: Sequence[np.ndarray]) -> list[Boxes]:
@@ -107,6 +108,8 @@ class Model(ABC):
 
 class OwnModel(Model):
     """A user's object of the ``Detector`` protocol, whose answers are checked."""
+
+    may_be_oracle = True
 
     def __init__(self, detector: Detector) -> None:
         self._detector = detector

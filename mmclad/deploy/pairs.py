@@ -15,14 +15,13 @@ from mmclad.datasets.scenario import Split
 from mmclad.deploy.diff import reviewed
 from mmclad.deploy.gating import GateOptions
 from mmclad.deploy.labels import Labels
-from mmclad.deploy.models import Model, OwnModel, shared_labels
+from mmclad.deploy.models import Model, shared_labels
 from mmclad.deploy.run import AnyModel, Run, open_model
-from mmclad.deploy.testing import given_split, predict_splits, unseen_split
+from mmclad.deploy.testing import check_not_labelled_by, given_split, predict_splits, unseen_split
 from mmclad.deploy.thresholds import thresholds_on
 from mmclad.errors import InputError
-from mmclad.evaluation.detections import Detections, Predicted, pool
+from mmclad.evaluation.detections import Predicted, pool
 from mmclad.evaluation.operating_points import BEST_F1, ThresholdRule
-from mmclad.evaluation.own_predictions import OwnPredictions
 from mmclad.evaluation.prediction_files import AMBIGUOUS_IDS, listed_classes, read_predictions
 from mmclad.files import portable_path
 from mmclad.gate.evidence import OLD, Evidence
@@ -31,11 +30,11 @@ from mmclad.gate.limits import check_measurable, set_limits, with_min_gain
 from mmclad.gate.verdict import ChosenThresholds, Verdict
 from mmclad.runs.check_sets import Provenance
 
-_FIRST_LOOK = 100  # images, in which a model's own boxes would show
-
 
 class StoredPredictions(Model):
     """A COCO file of what some model found. Unless it lists its classes, it has those of the labels."""
+
+    may_be_oracle = True
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
@@ -95,8 +94,8 @@ def judge_pair(old: Model, new: Model, options: GateOptions, labels: Mapping[str
         before = _predicted(old, splits, classes, of_old)
         after = _predicted(new, splits, classes, of_new)
         for split, parent, now in zip(splits, before, after, strict=True):
-            _check_not_labelled_by(old, split, parent.found)
-            _check_not_labelled_by(new, split, now.found)
+            check_not_labelled_by(old, split, parent.found)
+            check_not_labelled_by(new, split, now.found)
             provenance = Provenance(classes, maybe_trained_on=split.name == 'train')
             evidence.append(Evidence(split.task, OLD, split.frames, now.found, parent.found, provenance=provenance))
         thresholds = _shipped_thresholds(old, of_old, classes, pool(before), spec, rule)
@@ -133,15 +132,6 @@ def _predicted(model: Model, splits: Sequence[Split], classes: Sequence[str], la
     if isinstance(model, StoredPredictions):
         return model.on_splits(splits, classes, labels)
     return [replace(part, found=part.found.relabelled(labels)) for part in predict_splits(model, splits)]
-
-
-def _check_not_labelled_by(model: Model, split: Split, found: Detections) -> None:
-    """A file or a user's object may be an oracle that was made from the labels, as for an upper bound."""
-    if isinstance(model, StoredPredictions | OwnModel):
-        return
-    sample = range(0, len(split.frames), len(split.frames) // _FIRST_LOOK + 1)
-    if OwnPredictions.of([split.frames[at] for at in sample], list(map(found.of_image, sample))).is_all:
-        raise InputError(f"The labels in {split.ann_file} are the predictions of {model.name}. Give a person's.")
 
 
 def _shipped_thresholds(

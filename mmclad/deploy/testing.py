@@ -21,6 +21,7 @@ from mmclad.deploy.run import Run
 from mmclad.engine.cores import Launch
 from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import Detections, Predicted, pool_distinct
+from mmclad.evaluation.own_predictions import OwnPredictions
 from mmclad.evaluation.precision import score
 from mmclad.evaluation.slices import SIZE, UNSET, AttributeIndex, parse_keys, slice_scores
 from mmclad.logs import ProgressBar
@@ -31,6 +32,7 @@ from mmclad.runs.results import detection_results
 logger = logging.getLogger(__name__)
 
 _TRAINED_ON: SplitName = 'train'  # the name of a split that the model has trained on in whole
+_FIRST_LOOK = 100  # images, in which a model's own boxes would show
 
 
 def score_model(model: Model, labels: Labels, split: str | None, by: Sequence[str], launcher: str | None) -> Results:
@@ -49,6 +51,8 @@ def score_model(model: Model, labels: Labels, split: str | None, by: Sequence[st
         raise InputError(f'{model.name} has no held-out images of its own. Give labelled ones with --data.')
     _check_slice_keys(splits, by)
     parts = predict_splits(model, splits, launcher)
+    if labels.val_data or labels.data:
+        check_not_labelled_by(model, splits[0], parts[0].found)
     scores = [score(part.frames, part.found, model.classes, spec) for part in parts]
     row = model.results.rows[-1] if isinstance(model, Run) else model.name
     results = detection_results(scenario, spec, [row], [split.task for split in splits], len(splits), [scores])
@@ -120,6 +124,14 @@ def predict_splits(model: Model, splits: Sequence[Split], launcher: str | None =
     return [
         Predicted(split.frames, Detections.join([by_image[frame.path] for frame in split.frames])) for split in splits
     ]
+
+
+def check_not_labelled_by(model: Model, split: Split, found: Detections) -> None:
+    """Refuse labels that are the model's own predictions, on which it would be perfect."""
+    sample = range(0, len(split.frames), len(split.frames) // _FIRST_LOOK + 1)
+    frames = [split.frames[at] for at in sample]
+    if not model.may_be_oracle and OwnPredictions.of(frames, list(map(found.of_image, sample))).is_all:
+        raise InputError(f"The labels in {split.ann_file} are the predictions of {model.name}. Give a person's.")
 
 
 def _as_one_row(earlier: Mapping[str, Any], row: Mapping[str, Any]) -> Results:

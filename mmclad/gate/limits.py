@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmclad.config.schema import normalize_name
-from mmclad.datasets.formats.text_files import read_yaml
+from mmclad.datasets.formats.text_files import UniqueKeyLoader, read_yaml
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import box_counts
 from mmclad.errors import InputError, listing, suggestion
@@ -137,9 +137,11 @@ def with_min_gain(limits: Limits, gains: Mapping[str, float], domains: Sequence[
 
 def read_limits(path: Path) -> tuple[Drops, dict[str, float], str | None]:
     """The drops, the gains and the rule for thresholds in a YAML or JSON file, whose keys are the flags' names."""
-    if not isinstance(content := read_yaml(path), dict):
+    if not isinstance(content := read_yaml(path, UniqueKeyLoader), dict):
         raise InputError(f'{path} must have keys with values, as in "max-drop: 1".')
     values = {f'--{key.strip("- ").lower().replace("_", "-")}': value for key, value in content.items()}
+    if len(values) < len(content):
+        raise InputError(f'{path} gives a limit twice, in two spellings. Join them.')
     known = [*FLAGS.values(), '--min-gain', '--thresholds']
     for flag in values.keys() - known:
         raise InputError(

@@ -192,6 +192,8 @@ def test_the_models_own_predictions_never_check_it(mmclad, refused, desk, tmp_pa
         ['--data', 'night', '--check-data', found],
     ):
         assert 'are the predictions of' in refused(*update, *flags)
+    assert 'are the predictions of' in refused('test', 'runs/day', '--data', found)
+    assert 'are the predictions of' in refused('gate', 'runs/night', 'runs/day', '--data', found)
     assert 'own predictions' in refused(*IMPORT[:5], '--val-data', found, '--work-dir', tmp_path / 'imported')
     done = mmclad(*update, '--data', found, '--reviewed')
     assert (done.status, read(tmp_path / 'new' / 'gate.json')['new_domain']) == (0, 'not measured')

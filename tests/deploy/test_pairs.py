@@ -93,7 +93,14 @@ def test_limits_come_from_a_file_and_a_flag_wins(desk, tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    ('text', 'cause'), [('max_dorp: 1', 'max-drop'), ('max_drop: a lot', 'takes POINTS'), ('', 'keys with values')]
+    ('text', 'cause'),
+    [
+        ('max_dorp: 1', 'max-drop'),
+        ('max_drop: a lot', 'takes POINTS'),
+        ('', 'keys with values'),
+        ('max_drop: 1\nmax_drop: 9', 'twice'),
+        ('max_drop: 1\nmax-drop: 9', 'twice'),
+    ],
 )
 def test_a_mistake_in_the_limits_is_named(desk, refused, tmp_path, text, cause):
     (tmp_path / 'limits.yaml').write_text(text)

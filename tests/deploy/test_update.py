@@ -125,6 +125,13 @@ def test_a_killed_update_resumes_bit_equal(mmclad, parent, night, updated, tmp_p
     assert read(tmp_path / 'gate.json') == read(updated / 'gate.json')
 
 
+def test_the_limits_outlast_a_stop_before_the_first_checkpoint(mmclad, parent, night, updated, tmp_path):
+    for name in ('run.json', 'config.json'):
+        shutil.copy(updated / name, tmp_path)
+    assert mmclad('update', parent, '--data', night, '--name', 'night', '--work-dir', tmp_path, '--resume').status == 0
+    assert read(tmp_path / 'gate.json') == read(updated / 'gate.json')
+
+
 @pytest.mark.slow
 def test_an_update_on_two_ranks(parent, night, updated, tmp_path):
     ranks = without_supervisor(update(parent, night, tmp_path))

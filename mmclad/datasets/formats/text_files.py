@@ -44,6 +44,18 @@ def parse_lines(path: Path, parse: Callable[[str], Parsed]) -> list[Parsed]:
     return rows
 
 
+class UniqueKeyLoader(yaml.BaseLoader):
+    """Refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := self.construct_scalar(key)) in seen:
+                raise yaml.MarkedYAMLError(problem=f'"{name}" is given twice', problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
 def read_yaml(path: Path, loader: type[yaml.BaseLoader] = yaml.BaseLoader) -> Any:
     """Parse a YAML file. Every value is text, or the class "no" would be False."""
     try:
