@@ -5,6 +5,7 @@ import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support import LABELED, python, train_arguments
 
 from mmclad.api import train
@@ -51,6 +52,7 @@ print(json.dumps(states))
 """
 
 
+@pytest.mark.slow
 def test_training_and_predicting_leave_the_process_as_it_was(scenes, tmp_path):
     image = next((scenes / LABELED / 'test').iterdir())
     before, *after = json.loads(python(HOST, SCENES=scenes, RUN=tmp_path, IMAGE=image))

@@ -8,7 +8,6 @@ from mmclad.cli import flags
 from mmclad.config.names import METRIC_NAMES
 from mmclad.errors import listing
 from mmclad.files import portable_path
-from mmclad.report.history import History
 from mmclad.report.tables import differences_text, scores_text, table
 
 
@@ -33,6 +32,8 @@ def run_inspect(as_json: bool, **keywords: Any) -> None:
         header, *rows = inspection.counts
         tables.append(table(list(map(str, header)), rows, text_columns=2))
     if 'lineage' in inspection:
+        from mmclad.report.history import History  # only now, so that `score` starts sooner
+
         tables.append(History.of(inspection['lineage']).as_text())
     print(*tables, sep='\n\n')
 

@@ -22,7 +22,7 @@ from mmclad.errors import InputError, listing
 from mmclad.evaluation.detections import Detections, id_positions
 from mmclad.evaluation.matching import overlaps
 from mmclad.evaluation.precision import score
-from mmclad.files import portable_path, without_collection
+from mmclad.files import first_bytes, portable_path, without_collection
 
 logger = logging.getLogger(__name__)
 _UNKNOWN = -1
@@ -60,6 +60,8 @@ def score_files(
 
 def listed_classes(path: Path) -> list[str]:
     """The classes that a file of predictions says that its detector has. A bare list says none."""
+    if first_bytes(path, 1) == b'[':
+        return []
     content = decode_json(path, _CATEGORIES_ALONE.decode)
     listed = Records(content.get('categories') or [] if isinstance(content, dict) else [], path, 'categories')
     names = map(str, listed.column('name')) if 'name' in listed.keys else ()

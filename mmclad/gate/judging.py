@@ -4,8 +4,11 @@ A limit that the user set goes by the measured change. A default limit also asks
 update has dozens of lines, and a rare class swings by ten points from one harmless update to the next.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -36,6 +39,8 @@ _STILL_FOUND = 0.5  # as a share of that score, so that a box which only hovers 
 _MOST_LOST_ON_NEW = 90.0
 
 Thresholds = Mapping[str, float | None]
+_Model = TypeVar('_Model')
+_Result = TypeVar('_Result')
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,12 @@ def judge(
     )
 
 
+def side_by_side(function: Callable[[_Model], _Result], models: Sequence[_Model]) -> list[_Result]:
+    """A result for each model, from a thread each, since NumPy lets them run at once."""
+    with ThreadPoolExecutor(len(models)) as threads:
+        return list(threads.map(function, models))
+
+
 def unchecked_labels(evidence: Sequence[Evidence], classes: int) -> list[int]:
     """The classes of which the old check images have too few boxes to show a loss."""
     frames = [frame for part in evidence if part.footage == OLD for frame in part.frames]
@@ -125,16 +136,13 @@ class _Measurer:
         self._weights = draws('gate', len(evidence.frames), RESAMPLES)
         self._found = [found for found in (evidence.now, evidence.parent, evidence.learned) if found]
         ious = iou_thresholds(spec.metric, classes, spec)
-        self._matchers = [SliceMatcher(Predicted(evidence.frames, found), self._index, ious) for found in self._found]
+        predicted = [Predicted(evidence.frames, found) for found in self._found]
+        self._matchers = side_by_side(partial(SliceMatcher, index=self._index, thresholds=ious), predicted)
 
     def whole_lines(self, part: Slice | None = None) -> list[GateLine]:
         """The mean AP, and then each class's."""
         part = part or Slice()
-        by_model = [
-            resampled_precision(matcher.match(part), self._weights, self._spec.interpolation)
-            for matcher in self._matchers
-        ]
-        return self._class_lines(AP, part, by_model)
+        return self._class_lines(AP, part, self._average_precision(lambda matcher: matcher.match(part)))
 
     def slice_lines(self) -> Iterator[GateLine]:
         """The AP of each guarded slice."""
@@ -144,10 +152,7 @@ class _Measurer:
     def tight_lines(self) -> list[GateLine]:
         """The AP at an IoU of 0.75, which shows boxes that have come to fit their objects badly."""
         ious = np.full((1, len(self._classes)), _TIGHT_IOU)
-        by_model = [
-            resampled_precision(matcher.matcher.match(ious), self._weights, self._spec.interpolation)
-            for matcher in self._matchers
-        ]
+        by_model = self._average_precision(lambda matcher: matcher.matcher.match(ious))
         return [line for line in self._class_lines(TIGHT_AP, Slice(), by_model) if line.boxes]
 
     def threshold_lines(self, thresholds: Thresholds) -> Iterator[GateLine]:
@@ -197,6 +202,14 @@ class _Measurer:
                 pairs = [(share * 0 + 100, share) for share in shares]
                 lines.append(self._line(_Subject(KEPT, name, most, Slice()), pairs))
         return lines
+
+    def _average_precision(self, matches_of: Callable[[SliceMatcher], list[ClassMatches]]) -> list[np.ndarray]:
+        """That of each model, by draw and class."""
+
+        def of_model(matcher: SliceMatcher) -> np.ndarray:
+            return resampled_precision(matches_of(matcher), self._weights, self._spec.interpolation)
+
+        return side_by_side(of_model, self._matchers)
 
     def _confident_and_kept(self, earlier: Detections, own: Thresholds, parents: Thresholds) -> np.ndarray:
         """By image and class: an earlier model's confident boxes, and those of them that the update still finds."""

@@ -169,7 +169,7 @@ def test_the_gate_judges_an_update_again_even_where_its_parent_has_moved(desk, m
     assert read(run / 'gate.json')['rechecked_on'] == dict(night=str(later))
     assert read(run / 'gate.json')['max_drop']['domain'] == 99
 
-    moved = Path('runs/day').rename(tmp_path / 'day')
+    moved = Path('runs/day').rename(tmp_path / 'renamed')
     try:
         assert 'mmclad gate PARENT' in refused('gate', run)
         assert mmclad('gate', moved, run).status == 0

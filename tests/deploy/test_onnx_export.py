@@ -24,6 +24,8 @@ from onnx_rules import assert_portable
 
 from mmclad.deploy.onnx import graph
 
+pytestmark = pytest.mark.slow  # its detector has to learn first
+
 # Frames of 160 x 96 become 150 x 90, which the preprocessor pads.
 PIPELINE = [
     dict(type='LoadImageFromFile'),

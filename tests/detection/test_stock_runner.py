@@ -107,6 +107,7 @@ def train_as_rank(config, rank, port):
     write(Path(config.work_dir, f'scores-{rank}.json'), runner.test())
 
 
+@pytest.mark.slow
 def test_two_ranks_share_each_step_and_agree(config, tmp_path):
     with socket.create_server(('127.0.0.1', 0)) as free:
         port = free.getsockname()[1]

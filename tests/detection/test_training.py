@@ -145,6 +145,7 @@ def test_an_unlabelled_test_file_is_predicted_and_val_is_scored(mmclad, own_scen
     assert set(predictions[0]) == {'image_id', 'category_id', 'bbox', 'score'}
 
 
+@pytest.mark.slow
 def test_the_model_works_in_mmdetections_inferencer(finished_run, scenes):
     image = scenes / LABELED / 'test' / 'generated_test_00001.jpg'
     found = python(f"""
@@ -184,6 +185,7 @@ def test_the_metric_works_in_a_stock_runner(finished_run, scenes, tmp_path):
 
 
 @pytest.mark.parametrize('base', ['cascade-rcnn_r50_fpn', 'retinanet_r50_fpn'])
+@pytest.mark.slow
 def test_another_mmdetection_model_drops_in(mmclad, scenes, tmp_path, base):
     (tmp_path / 'config.py').write_text(f"""
 _base_ = [

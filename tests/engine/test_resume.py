@@ -52,6 +52,7 @@ def test_a_run_killed_again_and_again_ends_bit_equal(mmclad, scenes, finished_ru
     assert read(tmp_path / 'results.json')['run']['resumed_from'] == [[0, 4], [0, 7], [2, 0]]
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(mmclad, scenes, finished_run, tmp_path):
     train, draw = (
         train_arguments(scenes, tmp_path, '--resume', '--cfg-options', 'checkpoint.every_steps=1'),

@@ -45,6 +45,7 @@ def test_wandb_gets_one_run_across_tasks_and_a_resume(scenes, tmp_path):
     assert b'continual/rain/mAP50' in logs[1].read_bytes()
 
 
+@pytest.mark.slow
 def test_mlflow_gets_one_run_across_tasks_and_a_resume(mmclad, scenes, tmp_path, monkeypatch):
     monkeypatch.setenv('MLFLOW_DISABLE_TELEMETRY', 'true')
     monkeypatch.delenv('MLFLOW_TRACKING_URI', raising=False)

@@ -1,6 +1,7 @@
 import json
 import sys
 
+import pytest
 from support import REPOSITORY, finish, start
 
 from benchmarks.commands import score_file
@@ -23,6 +24,7 @@ def test_the_speedup_is_over_the_quickest_rival():
     )
 
 
+@pytest.mark.slow
 def test_without_a_gpu_its_row_is_not_measured():
     done = finish(start([sys.executable, REPOSITORY / 'tools' / 'benchmark.py', '--only', 'gpu_step', '--json']))
     assert done.returncode == 0, done.stderr
