@@ -86,6 +86,8 @@ def _line(template: str, rows: Sequence[Row]) -> str:
 def _cell(values: list[str], form: str | None) -> str:
     if not form or not values:
         return ', '.join(dict.fromkeys(values)).replace('|', r'\|')
+    if form == 'count':
+        return str(len(values))
     numbers = list(map(float, values))
     mean = f'{statistics.mean(numbers):.1f}'
     if len(numbers) == 1:

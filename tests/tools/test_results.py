@@ -42,9 +42,10 @@ def test_a_table_is_filtered_grouped_and_averaged(tmp_path):
     for run in runs:
         append_row(tmp_path / 'results' / 'x.csv', dict(zip(('name', 'split', 'seed', 'ap'), run, strict=True)))
     append_row(tmp_path / 'results' / 'x.csv', dict(name='d', split='test', note='a new column'))
-    head = '<!-- results/x.csv where split=test by name: {name} | {seed} | {ap:each} | {ap:sd} | {ap:max} -->\n'
+    head = '<!-- results/x.csv where split=test by name: '
+    head += '{name} | {seed} | {ap:each} | {ap:sd} | {ap:max} | {ap:count} -->\n'
     head += '| x |\n| --- |\n'
-    body = '| a\\|b | 0, 1 | 2.5 (1.0, 4.0) | 2.5 ± 2.1 | 4.0 |\n| c | 0 | 7.0 | 7.0 | 7.0 |\n| d | | | | |\n'
+    body = '| a\\|b | 0, 1 | 2.5 (1.0, 4.0) | 2.5 ± 2.1 | 4.0 | 2 |\n| c | 0 | 7.0 | 7.0 | 7.0 | 1 |\n| d | | | | | |\n'
     assert remade(f'{head}| typed by hand |\n\nText.\n', tmp_path) == f'{head}{body}\nText.\n'
     with pytest.raises(ValueError, match='no table header'):
         remade(head.replace('-->\n', '-->\n\n'), tmp_path)
