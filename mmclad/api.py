@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from mmclad.deploy.gating import GateOptions
     from mmclad.deploy.labels import Labels
     from mmclad.deploy.run import Box, Run
-    from mmclad.studies.bdd_mini import Cut
+    from mmclad.studies.bdd_samples import Cut
 
 __all__ = [
     'Box',
@@ -478,6 +478,7 @@ def sweep(
     configs: Paths,
     *,
     seeds: Sequence[int] = (0,),
+    orders: Sequence[str | Sequence[str]] = (),
     grid: Mapping[str, Sequence[Any]] | None = None,
     judge_by: Literal['average', 'anytime', 'amca'] | None = None,
     work_dir: AnyPath = 'work_dirs/sweep',
@@ -492,16 +493,15 @@ def sweep(
     no_images: bool = False,
     cfg_options: Options | None = None,
 ) -> Report:
-    """Run every config with every seed and point of the grid, and write the tables. A text in the grid is as typed."""
+    """Run each config with each seed, order of tasks and point of the grid. A text in the grid is read as typed."""
     from mmclad.report.comparison import as_text
-    from mmclad.studies.candidates import list_candidates, parse_grid
+    from mmclad.studies.candidates import list_candidates, list_repeats, parse_grid
     from mmclad.studies.workers import ClusterWorkers, Workers
 
     _check_choice(judge_by, '--judge-by', 'average', 'anytime', 'amca')
     if executor_options and not executor:
         raise InputError('--executor-options need --executor.')
     root = _path(work_dir)
-    seeds = list(dict.fromkeys(seeds))
     keys = _config_keys(cfg_options, None, None, amp, limit, no_images) | _root_key(data_root)
     keys |= _given(first_task_from=_text(first_task_from))
     typed = [
@@ -510,24 +510,26 @@ def sweep(
         for value in values
     ]
     words = [f'{key}={value!r}' for key, value in keys.items()]
-    candidates = list_candidates(_texts(configs), words, parse_grid(typed), len(seeds))
+    repeats = list_repeats(seeds, orders, [*keys, *(grid or ())])
+    candidates = list_candidates(_texts(configs), words, parse_grid(typed), len(repeats))
     workers = ClusterWorkers(jobs, executor, dict(executor_options or {}), root) if executor else Workers(jobs)
     from mmclad.studies.sweep import Scheduler, failed_runs, run_sweep
     from mmclad.studies.tables import tables_output, write_tables
 
     output = tables_output(root)
-    studies = run_sweep(candidates, seeds, root, Scheduler(workers, allow_import), judge_by)
+    studies = run_sweep(candidates, repeats, root, Scheduler(workers, allow_import), judge_by)
     tables = [as_text(comparison, has_caption=True) for comparison in write_tables(studies, output)]
     return Report(path=root / 'report.html', tables=tables, failed=[run.name for run in failed_runs(studies)])
 
 
 @_job
-def prepare(sample: Literal['bdd-mini'], source: AnyPath, *, out: AnyPath = 'data/bdd-mini') -> 'Cut':
-    """Cut the BDD100K sample from the official download."""
-    from mmclad.studies.bdd_mini import cut_sample
+def prepare(sample: Literal['bdd-mini', 'bdd-night'], source: AnyPath, *, out: AnyPath | None = None) -> 'Cut':
+    """Cut a BDD100K sample from the official download. It goes where its configs look, unless ``out`` is given."""
+    from mmclad.studies.bdd_samples import cut_sample
 
-    _check_choice(sample, 'The sample', 'bdd-mini')
-    return cut_sample(_path(source), _path(out))
+    _check_choice(sample, 'The sample', 'bdd-mini', 'bdd-night')
+    data_root = 'data/bdd-mini' if sample == 'bdd-mini' else 'data'
+    return cut_sample(sample, _path(source), _path(out or data_root))
 
 
 def _labels(

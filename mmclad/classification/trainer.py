@@ -129,6 +129,8 @@ class StreamPlan(Plan):
             raise InputError(
                 'A stream sets its own steps: it takes no max_iters, accumulative_counts or first_task_from.'
             )
+        if 0 in settings.train_cfg.lengths:
+            raise InputError('A stream trains on every segment, so train_cfg.max_epochs cannot have a 0.')
         if not settings.keep_images or settings.parent or settings.imported:
             raise InputError(
                 'A stream keeps its crops on disk and starts afresh: it takes no keep_images, parent or imported.'

@@ -46,7 +46,7 @@ COMMANDS = {
     'compare': ('scores', 'the difference between two runs, with a paired bootstrap interval over images'),
     'report': ('scores', 'one HTML page for one run, or for several side by side'),
     'sweep': ('training', 'run configs by seeds by a grid, and make their tables'),
-    'prepare': ('scores', 'cut the BDD100K sample from the official download'),
+    'prepare': ('scores', 'cut a BDD100K sample from the official download'),
     'doctor': ('doctor', 'show versions, devices and the ops back end, and what to fix'),
 }
 

@@ -7,7 +7,6 @@ from mmclad import api
 from mmclad.cli import flags
 from mmclad.config.names import METRIC_NAMES
 from mmclad.errors import listing
-from mmclad.files import portable_path
 from mmclad.report.tables import differences_text, scores_text, table
 
 
@@ -97,15 +96,15 @@ def run_report(**keywords: Any) -> None:
 
 def declare_prepare(parser: ArgumentParser) -> None:
     """The arguments of ``prepare``."""
-    parser.add_argument('sample', choices=['bdd-mini'], help='the sample to cut')
+    parser.add_argument('sample', choices=['bdd-mini', 'bdd-night'], help='the sample to cut')
     parser.add_argument('source', metavar='SOURCE', help="a folder with BDD100K's val images and labels, unpacked")
-    parser.add_argument('--out', default='data/bdd-mini', metavar='DIR', help='default: %(default)s')
+    parser.add_argument('--out', metavar='DIR', help='default: data/bdd-mini, or data for bdd-night')
 
 
-def run_prepare(sample: Any, source: str, out: str) -> None:
+def run_prepare(sample: Any, source: str, out: str | None) -> None:
     """Cut the sample from the official download, and say what it has."""
     cut = api.prepare(sample, source, out=out)
     sizes = listing(f'{count} {split}' for split, count in cut.frames.items())
-    print(f'{sample} is in {portable_path(out)}. Frames: {sizes}, {cut.missing} missing.')
+    print(f'{sample} is in {cut.folder}. Frames: {sizes}, {cut.missing} missing.')
     if cut.missing:
         print('Scores on it do not compare with those on the whole sample. Add the missing files, and run this again.')

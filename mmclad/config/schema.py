@@ -21,7 +21,7 @@ def as_list(value: Any) -> Any:
 
 Filter = dict[str, Annotated[list[bool | int | float | str], BeforeValidator(as_list)]]
 Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list), Field(min_length=1)]
-PerTask = Annotated[list[PositiveInt], BeforeValidator(as_list), Field(min_length=1)]
+PerTask = Annotated[list[NonNegativeInt], BeforeValidator(as_list), Field(min_length=1)]
 
 
 class Section(BaseModel):
@@ -134,7 +134,14 @@ class TrainSpec(Section):
     def _check_one_length(self) -> 'TrainSpec':
         if (self.max_epochs is None) == (self.max_iters is None):
             raise ValueError('set one of max_epochs and max_iters, and the other to None.')
+        if not self.lengths[0]:
+            raise ValueError('the first task cannot have a length of 0. Only later tasks can be left untrained.')
         return self
+
+    @property
+    def lengths(self) -> list[int]:
+        """Each task's steps or epochs. The last repeats."""
+        return self.max_iters or self.max_epochs or []
 
 
 class LoaderSpec(Section):

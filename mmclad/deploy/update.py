@@ -9,7 +9,7 @@ from mmengine.config import ConfigDict
 
 from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import Experiment, experiment_of, read_config
-from mmclad.config.schema import IGNORE, ScenarioSpec, normalize_name
+from mmclad.config.schema import IGNORE, ScenarioSpec, TrainSpec, normalize_name
 from mmclad.deploy.labels import Labels
 from mmclad.errors import InputError, listing, suggestion
 from mmclad.runs.folder import RunFolder
@@ -55,7 +55,7 @@ def update_experiment(
         config.methods = _with_unlabelled_methods(config.methods)
     classes = list(config.scenario.classes)
     config.scenario.origin = scenario.origin and scenario.origin.removesuffix(_AND_NEW) + _AND_NEW
-    config.train_cfg = {key: lengths[-1] for key, lengths in earlier.settings.train_cfg if lengths}  # as a later task
+    config.train_cfg = _later_length(earlier.settings.train_cfg)
     if add_classes is not None and config.get('public_model'):
         _fit_to_new_classes(config, data, RunFolder(options['work_dir']), launcher)
     config.evaluation.split = 'val'
@@ -68,6 +68,11 @@ def update_experiment(
     if experiment.settings.scenario.classes != classes:
         raise InputError(f'The classes of this update are {listing(classes, 100)}. Only --add-classes changes them.')
     return experiment
+
+
+def _later_length(spec: TrainSpec) -> dict[str, int]:
+    """The length of the last task that a schedule trains."""
+    return {'max_iters' if spec.max_iters else 'max_epochs': next(filter(None, reversed(spec.lengths)))}
 
 
 def _fit_to_new_classes(config: ConfigDict, data: Labels, update: RunFolder, launcher: str | None) -> None:

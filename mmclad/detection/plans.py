@@ -59,18 +59,17 @@ class Stage:
 class Schedule:
     """Works out how long each task is trained."""
 
-    lengths: TrainSpec
+    spec: TrainSpec
     batch_size: int
     is_trial: bool  # then each task has one pass
 
     def stage(self, index: int, name: str, data: TrainingData) -> Stage:
         """The stage of the task with this index."""
         epoch_length = data.epoch_length(self.batch_size)
-        lengths = self.lengths.max_iters or self.lengths.max_epochs
-        assert lengths
+        lengths = self.spec.lengths
         length = lengths[min(index, len(lengths) - 1)]
-        steps = length if self.lengths.max_iters else length * epoch_length
-        return Stage(index, name, data, epoch_length, epoch_length if self.is_trial else steps)
+        steps = length if self.spec.max_iters else length * epoch_length
+        return Stage(index, name, data, epoch_length, epoch_length if self.is_trial and steps else steps)
 
     def with_data(self, stage: Stage, data: TrainingData) -> Stage:
         """The stage with other data. Replay lengthens an epoch, and so a task whose length is given in epochs."""

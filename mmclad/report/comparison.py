@@ -76,6 +76,11 @@ class Comparison:
     drawn: str | None = None  # what the intervals resample, if there are any
 
     @property
+    def counted(self) -> str:
+        """The name of the column that counts a variant's runs."""
+        return 'runs' if any(variant.has_orders for variant in self.variants) else 'seeds'
+
+    @property
     def notes(self) -> list[str]:
         """The names of the columns of text."""
         return list(dict.fromkeys(name for variant in self.variants for name, text in variant.notes.items() if text))
@@ -185,9 +190,9 @@ def final_scores(title: str, variants: Sequence[Variant]) -> Comparison:
 def _paired_gaps(
     baseline: Variant, other: Variant, summaries: Callable[[FinishedRun], dict[str, np.ndarray]]
 ) -> dict[str, Difference]:
-    """On the seeds that both have. There are none if they were scored on different labels."""
-    by_seed = {run.results['run']['seed']: run for run in baseline.runs}
-    pairs = [(by_seed[seed], run) for run in other.runs if (seed := run.results['run']['seed']) in by_seed]
+    """On the seeds and orders that both have. There are none if they were scored on different labels."""
+    theirs = baseline.by_repeat()
+    pairs = [(theirs[repeat], run) for repeat, run in other.by_repeat().items() if repeat in theirs]
     try:
         for pair in pairs:
             check_comparable(*pair)
@@ -219,7 +224,7 @@ def _summary_table(
 def as_csv(comparisons: Sequence[Comparison]) -> str:
     """The comparisons under one header, with each number in a separate column. ``scores`` has a row's caption."""
     rows = [row for comparison in comparisons for row in _csv_rows(comparison)]
-    header = list(dict.fromkeys(['variant', 'seeds', *(name for row in rows for name in row)]))
+    header = list(dict.fromkeys(name for row in rows for name in row)) or ['variant', 'seeds']
     text = io.StringIO()
     writer = csv.writer(text, lineterminator='\n')
     writer.writerow(map(_no_formula, header))
@@ -257,7 +262,8 @@ def _csv_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
             for part, number in zip(parts, _numbers(entry), strict=False)
         }
         notes = {name: variant.notes.get(name) for name in comparison.notes}
-        yield dict(variant=variant.name, seeds=len(variant.runs)) | numbers | dict(scores=comparison.caption) | notes
+        counts = {comparison.counted: len(variant.runs)}
+        yield dict(variant=variant.name) | counts | numbers | dict(scores=comparison.caption) | notes
 
 
 def _markdown_table(comparison: Comparison) -> str:
@@ -299,7 +305,7 @@ def _cells(comparison: Comparison, escape: Callable[[str], str]) -> list[list[st
         [variant.name, str(len(variant.runs)), *map(_entry_text, entries), *notes(variant)]
         for variant, entries in zip(comparison.variants, comparison.entries, strict=True)
     ]
-    header = ['variant', 'seeds', *comparison.figures, *comparison.notes]
+    header = ['variant', comparison.counted, *comparison.figures, *comparison.notes]
     return [[escape(printable(cell)) for cell in row] for row in (header, *rows)]
 
 

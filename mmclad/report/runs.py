@@ -93,12 +93,17 @@ def _conditions(run: FinishedRun) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Variant:
-    """The runs of one config, which differ only in their seed."""
+    """The runs of one config, which differ only in their seed, or also in the order of their tasks."""
 
     name: str
     keys: dict[str, Any]  # those in which the variants differ
     runs: list[FinishedRun]
     notes: dict[str, str] = field(default_factory=dict)  # text for more columns
+    has_orders: bool = False
+
+    def by_repeat(self) -> dict[object, FinishedRun]:
+        """Its runs, by what pairs each with a run of another variant."""
+        return {(run.results.run['seed'], *(run.results.columns if self.has_orders else ())): run for run in self.runs}
 
 
 def group(runs: Sequence[FinishedRun]) -> list[Variant]:

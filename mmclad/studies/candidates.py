@@ -1,11 +1,11 @@
-"""Works out what a sweep compares: each config at each point of ``--grid``."""
+"""Works out what a sweep compares: each config at each point of ``--grid``, with each seed and order of tasks."""
 
 import copy
 import hashlib
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -16,14 +16,33 @@ from mmclad.errors import InputError
 
 logger = logging.getLogger(__name__)
 _FIXED_KEYS = ('seed', 'work_dir', 'first_task_from', 'limit', 'evaluation')
+_ORDER = 'scenario.order'
 _TOKEN = re.compile(r""""[^"]*"|'[^']*'|.""", re.DOTALL)
 MAX_RUNS = 10_000
 _LONGEST_NAME = 100
 
 
+@dataclass(frozen=True)
+class Repeat:
+    """What the runs of one candidate differ in. The tables average over it."""
+
+    seed: int
+    order: tuple[str, ...] = ()  # of the tasks, if not the config's
+
+    @property
+    def name(self) -> str:
+        """What a run's folder is called."""
+        return _file_name(f'seed{self.seed}-{",".join(self.order)}'.removesuffix('-'))
+
+    @property
+    def options(self) -> dict[str, list[str]]:
+        """The config keys that it sets, beside the seed."""
+        return {_ORDER: list(self.order)} if self.order else {}
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A config with one value for each key of the grid. It is run once for each seed."""
+    """A config with one value for each key of the grid. It is run once for each repeat."""
 
     config: str  # as the user named it
     values: dict[str, str]
@@ -41,9 +60,9 @@ class Candidate:
         """Where its runs are, within the sweep's folder. That depends on no other candidate, so a sweep can grow."""
         return Path(_file_name(self.recipe.replace('/', '_')), _file_name(','.join(sorted(_words(self.values)))))
 
-    def experiment_for(self, seed: int, split: str) -> Experiment:
+    def experiment_for(self, repeat: Repeat, split: str) -> Experiment:
         """The experiment of one of its runs."""
-        options = {'seed': seed, 'evaluation.split': split}
+        options = {'seed': repeat.seed, 'evaluation.split': split, **repeat.options}
         return experiment_of(copy.deepcopy(self.experiment.config), Path(self.config), options)
 
 
@@ -61,11 +80,22 @@ def parse_grid(words: Sequence[str]) -> dict[str, list[str]]:
     return grid
 
 
+def list_repeats(seeds: Sequence[int], orders: Sequence[str | Sequence[str]], keys: Collection[str]) -> list[Repeat]:
+    """Each seed with each order, which is a list of tasks or their names with commas. ``keys`` are set otherwise."""
+    if orders and _ORDER in keys:
+        raise InputError(f'--orders sets {_ORDER}. Leave out one of them.')
+    listed = [order.split(',') if isinstance(order, str) else order for order in orders]
+    distinct = list(dict.fromkeys(tuple(name.strip() for name in order) for order in listed))
+    if len(set(map(frozenset, distinct))) > 1:
+        raise InputError('All --orders must have the same tasks, as in --orders city,night night,city.')
+    return [Repeat(seed, order) for seed in dict.fromkeys(seeds) for order in distinct or [()]]
+
+
 def list_candidates(
-    configs: Sequence[str], options: Sequence[str], grid: Mapping[str, Sequence[str]], seeds: int
+    configs: Sequence[str], options: Sequence[str], grid: Mapping[str, Sequence[str]], repeats: int
 ) -> list[list[Candidate]]:
     """Each config's candidates. A config leaves out the keys that it does not have, as a baseline lacks a method's."""
-    if (count := len(configs) * seeds * math.prod(map(len, grid.values()))) > MAX_RUNS:
+    if (count := len(configs) * repeats * math.prod(map(len, grid.values()))) > MAX_RUNS:
         raise InputError(f'That is {count:,} runs, and a sweep takes up to {MAX_RUNS:,}. Make the grid smaller.')
     recipes = [f'{path.parent.name}/{path.stem}' for path in (find_config(config).resolve() for config in configs)]
     plain = [_candidate(config, recipe, options, {}) for config, recipe in zip(configs, recipes, strict=True)]

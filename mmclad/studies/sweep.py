@@ -23,7 +23,7 @@ from mmclad.errors import InputError, listing
 from mmclad.files import check_format, portable_path, read_bytes, read_json, sha256, write_json, writing_to
 from mmclad.jobs import open_trainer
 from mmclad.runs.folder import RunFolder
-from mmclad.studies.candidates import Candidate
+from mmclad.studies.candidates import Candidate, Repeat
 from mmclad.studies.workers import Job, Workers
 
 logger = logging.getLogger(__name__)
@@ -35,20 +35,20 @@ _POLL_SECONDS = 0.2
 
 
 class SweepRun:
-    """A candidate with one seed, scored on one split."""
+    """A candidate with one seed and order of tasks, scored on one split."""
 
-    def __init__(self, candidate: Candidate, seed: int, split: str, root: Path) -> None:
+    def __init__(self, candidate: Candidate, repeat: Repeat, split: str, root: Path) -> None:
         """Refuses a folder that holds a user's files, or a run of another config, code or labels."""
         self.candidate = candidate
-        self.seed = seed
+        self.repeat = repeat
         self.split = split
-        self.name = (candidate.folder / (f'{split}-seed{seed}' if candidate.values else f'seed{seed}')).as_posix()
+        self.name = (candidate.folder / (f'{split}-{repeat.name}' if candidate.values else repeat.name)).as_posix()
         self.folder = RunFolder(root / self.name)
         self.folder.check_is_ours()
         self.output = self.folder.logs / 'output.log'
         self.failure: str | None = None
         self.first_task: FirstTask | None = None
-        experiment = candidate.experiment_for(seed, split)
+        experiment = candidate.experiment_for(repeat, split)
         self.modules: list[str] = list(experiment.config.custom_imports.imports)  # the code that its results rest on
         try:
             with open_trainer(experiment, Ranks('none')) as trainer:
@@ -70,13 +70,15 @@ class SweepRun:
 
     def arguments(self, first_task_from: 'SweepRun | None', imports: Sequence[str]) -> list[str]:
         """The words after ``mmclad`` that train or resume it. ``imports`` are the modules that the user allowed."""
-        words = ['train', self.candidate.config, f'--work-dir={self.folder.path}', f'--seed={self.seed}', '--resume']
+        seed = self.repeat.seed
+        words = ['train', self.candidate.config, f'--work-dir={self.folder.path}', f'--seed={seed}', '--resume']
         if first_task_from:
             words += [f'--first-task-from={first_task_from.folder.path}']
             imports = [*imports, *first_task_from.candidate.experiment.config.custom_imports.imports]
         modules = [module for module in dict.fromkeys(imports) if not module.startswith('mmclad.')]
         words += ['--allow-import', *modules] if modules else []
-        return [*words, '--cfg-options', *self.candidate.options, f'evaluation.split={self.split}']
+        order = [f'{key}={value!r}' for key, value in self.repeat.options.items()]
+        return [*words, '--cfg-options', *self.candidate.options, *order, f'evaluation.split={self.split}']
 
     def note_end(self, output_start: int) -> None:
         """Find out how its process ended. That wrote to ``output`` from this offset."""
@@ -110,7 +112,7 @@ class Scheduler:
                 self._by_first_task[run.first_task.key].append(run)
         waiting = [run for run in runs if not run.failure and not run.is_finished]
         # Seed by seed, so that a stopped sweep has whole rounds. Those whose first task serves all go first.
-        waiting.sort(key=lambda run: (run.seed, bool(run.first_task and run.first_task.changed_model)))
+        waiting.sort(key=lambda run: (run.repeat.seed, bool(run.first_task and run.first_task.changed_model)))
         if not waiting:
             return
         slots = self._workers.slots(len(waiting))
@@ -157,7 +159,7 @@ class Scheduler:
         self._running[run] = self._workers.start(arguments, run.output, variables), slot, output_start
 
 
-Seeds = list[SweepRun]  # the runs of one candidate on one split
+Repeats = list[SweepRun]  # the runs of one candidate on one split
 
 
 @dataclass
@@ -165,18 +167,22 @@ class Study:
     """What a sweep finds out about one config."""
 
     candidates: list[Candidate]
-    tuning: list[Seeds]  # on val; empty where there is nothing to choose
-    final: Seeds  # empty until a candidate has won
+    tuning: list[Repeats]  # on val; empty where there is nothing to choose
+    final: Repeats  # empty until a candidate has won
     judged_by: str
 
 
 def run_sweep(
-    configs: Sequence[list[Candidate]], seeds: Sequence[int], root: Path, scheduler: Scheduler, judge_by: str | None
+    configs: Sequence[list[Candidate]],
+    repeats: Sequence[Repeat],
+    root: Path,
+    scheduler: Scheduler,
+    judge_by: str | None,
 ) -> list[Study]:
     """Train all that is not finished. Each config is given as its candidates."""
 
-    def runs(candidate: Candidate, split: str | None = None) -> Seeds:
-        return [SweepRun(candidate, seed, split or _split(candidate), root) for seed in seeds]
+    def runs(candidate: Candidate, split: str | None = None) -> Repeats:
+        return [SweepRun(candidate, repeat, split or _split(candidate), root) for repeat in repeats]
 
     studies = []
     for candidates in configs:
@@ -210,8 +216,8 @@ def _judged_by(candidate: Candidate, asked: str | None) -> str:
     return asked if asked in figures else figures[0]
 
 
-def _winner(study: Study) -> Seeds | None:
-    """The best mean over seeds, and of equals the first. A candidate that failed with any seed cannot win."""
+def _winner(study: Study) -> Repeats | None:
+    """The best mean over the repeats, and of equals the first. A candidate that failed in any of them cannot win."""
     whole = [group for group in study.tuning if all(run.is_finished for run in group)]
     return max(
         whole,

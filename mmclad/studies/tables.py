@@ -12,7 +12,7 @@ from mmclad.report.runs import Variant
 from mmclad.report.tables import caption
 from mmclad.runs.run import FinishedRun
 from mmclad.studies.candidates import Candidate
-from mmclad.studies.sweep import Seeds, Study
+from mmclad.studies.sweep import Repeats, Study
 
 PUBLISHED = {
     'clad_d/finetune': 'average 59.8',
@@ -100,16 +100,16 @@ def _result(study: Study) -> Variant:
     return _variant(study.final, notes)
 
 
-def _tried(runs: Seeds, study: Study) -> Variant:
+def _tried(runs: Repeats, study: Study) -> Variant:
     is_chosen = bool(study.final) and study.final[0].candidate is runs[0].candidate
     return _variant(runs, dict(chosen='yes' * is_chosen))
 
 
-def _variant(runs: Seeds, notes: dict[str, str]) -> Variant:
+def _variant(runs: Repeats, notes: dict[str, str]) -> Variant:
     seeds: dict[str, list[str]] = defaultdict(list)
     for run in runs:
         if run.failure:
-            seeds[run.failure].append(str(run.seed))
+            seeds[run.failure].append(run.repeat.name.removeprefix('seed'))
     failed = '; '.join(f'seed {", ".join(numbers)} failed: {failure}' for failure, numbers in seeds.items())
     finished = [FinishedRun(run.folder.path) for run in runs if run.is_finished]
-    return Variant(runs[0].candidate.name, {}, finished, notes | dict(failed=failed))
+    return Variant(runs[0].candidate.name, {}, finished, notes | dict(failed=failed), bool(runs[0].repeat.order))

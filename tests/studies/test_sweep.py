@@ -77,6 +77,34 @@ def test_a_first_task_is_trained_once_and_a_second_call_trains_nothing(mmclad, r
 
 
 @pytest.mark.slow
+def test_orders_are_averaged_and_paired_and_a_frozen_model_keeps_its_first_task(mmclad, scenes, started, tmp_path):
+    frozen = config(tmp_path, 'frozen.py', f'_base_ = {QUICK!r}\ntrain_cfg = dict(max_iters=[60, 0])')
+    tuned = config(tmp_path, 'tuned.py', f'_base_ = {QUICK!r}\ntrain_cfg = dict(max_iters=[60, 30])')
+    orders = ['city,night', 'night,city']
+    assert (
+        mmclad('sweep', frozen, tuned, '--orders', *orders, '--work-dir', tmp_path, '--data-root', scenes).status == 0
+    )
+    kept, moved = (
+        [read(tmp_path / name / f'seed0-{order}' / 'results.json') for order in orders]
+        for name in ('mine_frozen', 'mine_tuned')
+    )
+    assert [','.join(each['rows']) for each in (*kept, *moved)] == 2 * orders
+    for still, trained in zip(kept, moved, strict=True):
+        assert still['run']['steps'] == [60, 0]
+        assert still['matrix'] == 2 * [trained['matrix'][0]] != trained['matrix']
+
+    def mean(runs, figure):
+        return sum(map(figure, runs)) / 2
+
+    averages = [mean(runs, lambda run: run['summary']['average']) for runs in (kept, moved)]
+    table = rows(tmp_path / 'table.csv')
+    assert [(row['runs'], float(row['average'])) for row in table] == [('2', pytest.approx(each)) for each in averages]
+    assert float(table[1]['average difference']) == pytest.approx(averages[1] - averages[0])
+    night = mean(moved, lambda run: run['matrix'][1][run['columns'].index('night')])
+    assert float(rows(tmp_path / 'final.csv')[1]['night']) == pytest.approx(night)
+
+
+@pytest.mark.slow
 def test_a_grid_is_judged_on_val_and_a_failed_run_stops_no_other(mmclad, drives, started, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / '=a&b_<i>.py').write_text("_base_ = 'mmclad::demo_c/finetune.py'")
@@ -143,6 +171,9 @@ def test_grid_values_may_hold_commas():
         (['--grid', 'optim_wraper.optimizer.lr=1,2'], '--grid optim_wraper.optimizer.lr: nothing reads'),
         (['--grid', *(f'{key}=1,2,3,4,5,6,7,8,9,10' for key in 'abcde')], '100,000 runs'),
         (['configs/demo_c/finetune.py'], 'would share a folder'),
+        (['--orders', 'a,b', 'a,c'], 'the same tasks'),
+        (['--orders', 'a,b', 'b,a'], 'order has "a", which is no task'),
+        (['--orders', 'a,b', '--cfg-options', 'scenario.order=[a]'], 'Leave out one'),
         (['--launcher', 'slurm'], '--executor slurm'),
     ],
 )

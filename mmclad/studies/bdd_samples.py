@@ -1,4 +1,4 @@
-"""Cuts the BDD100K sample from the official download. ``bdd_mini.csv`` lists its frames, in order."""
+"""Cuts the BDD100K samples from the official download. The CSV files beside this list their frames, in order."""
 
 import csv
 import logging
@@ -26,7 +26,9 @@ from mmclad.files.outputs import Output
 
 logger = logging.getLogger(__name__)
 
-FRAME_LIST = Path(__file__).with_suffix('.csv')
+FOUR_DOMAINS = Path(__file__).with_name('bdd_mini.csv')
+NIGHTS = Path(__file__).with_name('bdd_night.csv')
+_NIGHT_IMAGES = {'night-pool': 'images', 'night-val': '.', 'night-test': '.'}
 _SOURCE_SIZE = (1280, 720)
 _SIZE = (640, 360)
 _SCALE = 0.5
@@ -41,44 +43,85 @@ _LABEL_FILES = ('bdd100k_labels_images_val.json', 'det_val.json')  # first that 
 class Cut:
     """What a cut came to."""
 
+    folder: Path
     frames: dict[str, int]  # in each split
     missing: int
 
 
-def cut_sample(source: Path, out: Path) -> Cut:
-    """Write the sample's images and labels. Images that are there already are kept, so a stopped cut goes on."""
-    with FRAME_LIST.open(newline='') as file:
-        splits = {row['frame']: row['split'] for row in csv.DictReader(file)}
-    _refuse_other_data(out, splits)
-    files = _files_by_name(source, out)
-    frames, classes = _read_labels(files, splits, source)
-    targets = {name: out / split / f'{name}.jpg' for name, split in splits.items() if name in frames}
-    to_scale = {name: files[f'{name}.jpg'] for name in targets if f'{name}.jpg' in files}
-    if not to_scale and not any(map(Path.is_file, targets.values())):
+@dataclass(frozen=True)
+class _Part:
+    """A folder of a sample, with the images and the label file of each of its splits."""
+
+    folder: Path
+    splits: dict[str, str]  # by the frame's name
+    image_folders: dict[str, Path]
+    label_files: dict[str, Path]
+
+    @property
+    def images(self) -> dict[str, Path]:
+        return {name: self.image_folders[split] / f'{name}.jpg' for name, split in self.splits.items()}
+
+
+def cut_sample(sample: str, source: Path, out: Path) -> Cut:
+    """Write a sample's images and labels. Images that are there already are kept, so a stopped cut goes on."""
+    parts = [_four_domains(out)] if sample == 'bdd-mini' else [_four_domains(out / 'bdd-mini'), *_nights(out)]
+    for part in parts:
+        _refuse_other_data(part)
+    images = {name: image for part in parts for name, image in part.images.items()}
+    files = _files_by_name(source, [folder for part in parts for folder in part.image_folders.values()])
+    frames, classes = _read_labels(files, images, source)
+    if not any(image.name in files or image.is_file() for name, image in images.items() if name in frames):
         raise InputError(
             f'{source} has no frame of the sample with both its image and its labels. They are in the val split of '
             'BDD100K\'s "100K Images". Unpack those and their labels below it.'
         )
-    with writing_to(out, '--out'):
-        _scale_images({image: targets[name] for name, image in to_scale.items() if not targets[name].is_file()}, out)
-        kept = {name: frames[name] for name, target in targets.items() if target.is_file()}
-    contents = _annotations(splits, kept, classes)
-    by_file = {_annotation_file(out, split): content for split, content in contents.items()}
-    names_of_files = [file.relative_to(out).as_posix() for file in by_file]
-    output = Output(out, 'mmclad-prepare', names_of_files, is_ours=lambda file: _is_part_of(file, by_file[file]))
-    with output.writing() as staged:
-        for split, content in contents.items():
-            write_json(_annotation_file(staged, split), content)
-    for lack, names in dict(labels=splits.keys() - targets, image=targets.keys() - kept).items():
+    counts: dict[str, int] = {}
+    lost: set[str] = set()
+    for part in parts:
+        targets = {name: image for name, image in part.images.items() if name in frames}
+        with writing_to(out, '--out'):
+            _scale_images(files, targets.values())
+            kept = {name: frames[name] for name, target in targets.items() if target.is_file()}
+        counts |= _write_labels(part, kept, classes)
+        lost |= targets.keys() - kept
+    unlabelled = images.keys() - frames
+    for lack, names in dict(labels=unlabelled, image=lost).items():
         if names:
             logger.warning(
                 'Frames left out for lack of their %s: %d (%s).', lack, len(names), listing(sorted(names), 3)
             )
-    return Cut({split: len(content['images']) for split, content in contents.items()}, len(splits) - len(kept))
+    return Cut(out, counts, len(unlabelled) + len(lost))
 
 
-def _annotation_file(out: Path, split: str) -> Path:
-    return out / 'annotations' / f'instance_{split}.json'
+def _four_domains(folder: Path) -> _Part:
+    image_folders: dict[str, Path] = {split: folder / split for split in SPLITS}
+    label_files = {split: folder / 'annotations' / f'instance_{split}.json' for split in image_folders}
+    return _Part(folder, _listed(FOUR_DOMAINS), image_folders, label_files)
+
+
+def _nights(out: Path) -> Iterator[_Part]:
+    listed = _listed(NIGHTS)
+    for split, images in _NIGHT_IMAGES.items():
+        folder = out / split
+        splits = {name: split for name in listed if listed[name] == split}
+        yield _Part(folder, splits, {split: folder / images}, {split: folder / 'labels.json'})
+
+
+def _listed(path: Path) -> dict[str, str]:
+    with path.open(newline='') as file:
+        return {row['frame']: row['split'] for row in csv.DictReader(file)}
+
+
+def _write_labels(part: _Part, frames: Mapping[str, Frame], classes: Sequence[str]) -> dict[str, int]:
+    """Gives the number of frames in each split."""
+    contents = _annotations(part, frames, classes)
+    by_file = {part.label_files[split]: content for split, content in contents.items()}
+    names = [file.relative_to(part.folder).as_posix() for file in by_file]
+    output = Output(part.folder, 'mmclad-prepare', names, is_ours=lambda file: _is_part_of(file, by_file[file]))
+    with output.writing() as staged:
+        for name, content in zip(names, by_file.values(), strict=True):
+            write_json(staged / name, content)
+    return {split: len(content['images']) for split, content in contents.items()}
 
 
 def _is_part_of(file: Path, content: Mapping[str, Any]) -> bool:
@@ -94,23 +137,23 @@ def _is_part_of(file: Path, content: Mapping[str, Any]) -> bool:
     return has_same_images and boxes(old) == boxes(content) and old.get('categories') == content['categories']
 
 
-def _refuse_other_data(out: Path, splits: Mapping[str, str]) -> None:
-    for image in (out / split / f'{name}.jpg' for name, split in splits.items()):
+def _refuse_other_data(part: _Part) -> None:
+    for image in part.images.values():
         if (header := read_header(image)) and header.size != _SIZE:
             raise InputError(f"{image} is not the sample's image of that name. Choose another --out.")
-    ours = {f'{name}.jpg' for name in splits}
-    for path in filter(Path.is_file, (_annotation_file(out, split) for split in SPLITS)):
+    ours = {f'{name}.jpg' for name in part.splits}
+    for path in filter(Path.is_file, part.label_files.values()):
         content = read_json(path)
         images = content.get('images') if isinstance(content, dict) else None
         if images is None or any(image.get('file_name') not in ours for image in images):
             raise InputError(f'{path} holds other labels than those of the sample. Choose another --out.')
 
 
-def _files_by_name(source: Path, out: Path) -> dict[str, Path]:
+def _files_by_name(source: Path, image_folders: Collection[Path]) -> dict[str, Path]:
     """Other parts of BDD100K reuse the names of the 100K images, so a folder called 100k wins."""
     if not source.is_dir():
         raise InputError(f'{source} is no folder. Unpack the BDD100K download, and name the folder that holds it.')
-    written = {out.resolve() / split for split in SPLITS}
+    written = {folder.resolve() for folder in image_folders}
     files: dict[str, Path] = {}
     for path in files_under(source.resolve()):
         if path.parent not in written and (path.name.lower() not in files or '100k' in map(str.lower, path.parts)):
@@ -132,13 +175,15 @@ def _read_labels(files: Mapping[str, Path], names: Collection[str], source: Path
     return frames, [_NAMES_OF_2020.get(name, name) for name in table.classes]
 
 
-def _scale_images(targets: Mapping[Path, Path], out: Path) -> None:
-    for split in SPLITS:
-        for partial in (out / split).glob(f'.*.jpg.*{PARTIAL_SUFFIX}'):
+def _scale_images(files: Mapping[str, Path], targets: Collection[Path]) -> None:
+    for folder in {target.parent for target in targets}:
+        for partial in folder.glob(f'.*.jpg.*{PARTIAL_SUFFIX}'):
             partial.unlink()
+    lacking = [target for target in targets if target.name in files and not target.is_file()]
+    sources = [files[target.name] for target in lacking]
     pool = ThreadPoolExecutor()
     try:
-        for _ in tqdm(pool.map(_scale_image, targets, targets.values()), total=len(targets), leave=False, disable=None):
+        for _ in tqdm(pool.map(_scale_image, sources, lacking), total=len(lacking), leave=False, disable=None):
             pass
     finally:
         pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for every image
@@ -154,18 +199,20 @@ def _scale_image(image: Path, target: Path) -> None:
         scaled.save(file, 'JPEG', quality=_JPEG_QUALITY)
 
 
-def _annotations(splits: Mapping[str, str], frames: Mapping[str, Frame], classes: Sequence[str]) -> dict[str, Any]:
+def _annotations(part: _Part, frames: Mapping[str, Frame], classes: Sequence[str]) -> dict[str, Any]:
     """A frame's id is its place in the list, so it is the same whichever others are missing."""
     images: dict[str, list[dict[str, Any]]] = defaultdict(list)
     boxes: dict[str, list[dict[str, Any]]] = defaultdict(list)
     box_ids = count(1)
-    for id_, (name, split) in enumerate(splits.items(), 1):
+    for id_, (name, split) in enumerate(part.splits.items(), 1):
         if frame := frames.get(name):
             tags = {tag: frame.attributes.get(tag, 'undefined') for tag in _TAGS}
             images[split].append(dict(id=id_, file_name=f'{name}.jpg', width=_SIZE[0], height=_SIZE[1], **tags))
             boxes[split] += [dict(id=next(box_ids), image_id=id_, **box) for box in _boxes(frame, classes)]
     categories = [dict(id=id_, name=name, supercategory=name) for id_, name in enumerate(_CLASSES, 1)]
-    return {split: dict(images=images[split], annotations=boxes[split], categories=categories) for split in SPLITS}
+    return {
+        split: dict(images=images[split], annotations=boxes[split], categories=categories) for split in part.label_files
+    }
 
 
 def _boxes(frame: Frame, classes: Sequence[str]) -> Iterator[dict[str, Any]]:

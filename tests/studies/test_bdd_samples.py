@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 from support import edit, read, shared, write
 
-from mmclad.studies.bdd_mini import FRAME_LIST
+from mmclad.studies.bdd_samples import FOUR_DOMAINS, NIGHTS
 
-FRAMES = [line.split(',') for line in FRAME_LIST.read_text().split()[1:]]
+FRAMES = [line.split(',') for line in FOUR_DOMAINS.read_text().split()[1:]]
 TAGS = dict(timeofday='daytime', weather='clear', scene='city street')
 RELEASES = {
     '2018': ('labels/bdd100k_labels_images_val.json', 'person', 'motor'),
@@ -97,10 +97,10 @@ def test_a_wrong_source_or_target_is_refused(refused, tmp_path):
     assert 'other labels' in refused('prepare', 'bdd-mini', source, '--out', out)
 
 
-def test_the_cut_equals_the_reference_sample(mmclad, tmp_path):
-    reference, frames = shared('bdd-mini'), {}
-    expected = {path.name: read(path) for path in (reference / 'annotations').iterdir()}
-    for content in expected.values():
+def as_downloaded(contents):
+    """The frames of some COCO files, as BDD100K's own file has them."""
+    frames = {}
+    for content in contents:
         names, labels = {category['id']: category['name'] for category in content['categories']}, defaultdict(list)
         for box in content['annotations']:
             x, y, width, height = (2 * side for side in box['bbox'])
@@ -110,10 +110,30 @@ def test_the_cut_equals_the_reference_sample(mmclad, tmp_path):
     # One frame has its real labels.
     for real in read(shared('label-formats') / 'bdd100k-2018' / RELEASES['2018'][0]):
         frames[real.pop('name')] = real
-    write(tmp_path / 'source' / 'det_val.json', [dict(name=name, **frame) for name, frame in sorted(frames.items())])
-    (tmp_path / 'out').mkdir()
-    for split in ('train', 'val', 'test'):  # as if the images were cut already
-        (tmp_path / 'out' / split).symlink_to(reference / split)
+    return [dict(name=name, **frame) for name, frame in sorted(frames.items())]
 
-    assert ' 0 missing' in mmclad('prepare', 'bdd-mini', tmp_path / 'source', '--out', tmp_path / 'out').out
-    assert {path.name: read(path) for path in (tmp_path / 'out' / 'annotations').iterdir()} == expected
+
+def test_the_cut_equals_the_reference_samples(mmclad, tmp_path):
+    reference, out = shared('bdd-mini').parent, tmp_path / 'out'
+    files = [*reference.glob('bdd-mini/annotations/*.json'), *reference.glob('night-*/labels.json')]
+    expected = {path.relative_to(reference): read(path) for path in files}
+    write(tmp_path / 'source' / 'det_val.json', as_downloaded(expected.values()))
+    for image in [*reference.glob('bdd-mini/*/*.jpg'), *reference.glob('night-*/**/*.jpg')]:  # as if cut already
+        (out / image.relative_to(reference)).parent.mkdir(parents=True, exist_ok=True)
+        (out / image.relative_to(reference)).symlink_to(image)
+
+    done = mmclad('prepare', 'bdd-night', tmp_path / 'source', '--out', out)
+    assert '1200 night-pool, 123 night-val, 393 night-test, 0 missing' in done.out
+    assert {path.relative_to(out): read(path) for path in out.rglob('*.json')} == expected
+    assert len(expected) == 6
+
+
+def test_a_frame_of_both_samples_is_cut_into_both(mmclad, tmp_path):
+    nights = dict(line.split(',') for line in NIGHTS.read_text().split()[1:])
+    name = next(name for name, _ in FRAMES if nights.get(name) == 'night-val')
+    write(tmp_path / 'source' / 'det_val.json', [dict(name=f'{name}.jpg', labels=[label('car', 2, 4, 22, 44)])])
+    Image.new('RGB', (1280, 720)).save(tmp_path / 'source' / f'{name}.jpg')
+    assert mmclad('prepare', 'bdd-night', tmp_path / 'source', '--out', tmp_path / 'out').status == 0
+    cut = [path.parent.relative_to(tmp_path / 'out').as_posix() for path in (tmp_path / 'out').rglob('*.jpg')]
+    assert sorted(cut) == ['bdd-mini/val', 'night-val']
+    assert [box['bbox'] for box in read(tmp_path / 'out/night-val/labels.json')['annotations']] == [[1, 2, 10, 20]]
