@@ -40,16 +40,20 @@ def shortfall(run: FinishedRun) -> str | None:
             continue
         held_out = run.truth(column).frames
         subject = f'"{results["columns"][column]}": its mAP50 is {cell["mAP50"]:.1f}'
-        if cell['mAP50'] >= _NEXT_TO_NOTHING:
+        learned_others = cell['mAP50'] >= _NEXT_TO_NOTHING
+        if learned_others:
             if not (low := [label for label in low if _count(held_out, label) >= ENOUGH]):
                 continue
             named = (f'{results["classes"][label]} (AP50 {scores[label]:.1f})' for label in low)
             subject = f'{listing(named)} in "{results["columns"][column]}"'
-        causes = [
-            *_of_the_model(experiment, low),
-            *_of_the_training(folder, sum(results['run']['steps'][: row + 1])),
-            *_of_the_data(experiment, column, held_out, low),
-        ]
+        causes = list(_of_the_model(experiment, low))
+        if (steps := sum(results['run']['steps'][: row + 1])) < _FEW_STEPS:
+            advice = 'Raise train_cfg.max_epochs or max_iters.'
+            causes.append(f'It took {steps} steps, and a class needs about {_FEW_STEPS}. {advice}')
+        # A wrong rate spares no class. And a healthy R-CNN's loss rises, once its RPN proposes objects to classify.
+        if not learned_others:
+            causes += _of_the_loss(folder)
+        causes += _of_the_data(experiment, column, held_out, low)
         other = f'The held-out labels may differ from the training labels. Look at the pictures in {folder.report}.'
         lines = [f'This run learned next to nothing of {subject}. Likely causes:']
         lines += [f'- {cause}' for cause in causes or [other]]
@@ -67,9 +71,7 @@ def _of_the_model(experiment: Experiment, labels: Sequence[int]) -> Iterator[str
         yield 'The encoder is frozen, and passes over classes that its weights lack. Set model.frozen=backbone.'
 
 
-def _of_the_training(folder: RunFolder, steps: int) -> Iterator[str]:
-    if steps < _FEW_STEPS:
-        yield f'It took {steps} steps, and a class needs about {_FEW_STEPS}. Raise train_cfg.max_epochs or max_iters.'
+def _of_the_loss(folder: RunFolder) -> Iterator[str]:
     losses = []
     with suppress(OSError, ValueError):  # the config may log elsewhere
         lines = (folder.logs / 'vis_data' / 'scalars.json').read_text('utf-8').splitlines()

@@ -380,7 +380,7 @@ def test_adding_a_class_to_a_run_with_a_frozen_encoder_frees_it(detr, day, night
     assert not weights(tmp_path / 'night')[key].equal(weights(tmp_path / 'day')[key])
 
 
-def test_a_run_that_learned_next_to_nothing_says_so_first_and_why(detr, day, tmp_path, mmclad):
+def test_a_run_that_learned_next_to_nothing_says_so_first_and_why(detr, day, tmp_path, mmclad, monkeypatch):
     options = ['--size', '48x32', '--cfg-options', 'train_cfg.max_epochs=1', 'model.frozen=encoder']
     done = mmclad(*training(detr, day, tmp_path / 'run', '--map', 'Car=zeppelin', *options))
     assert done.out.startswith('This run learned next to nothing of "day": its mAP50 is 0.')
@@ -390,8 +390,15 @@ def test_a_run_that_learned_next_to_nothing_says_so_first_and_why(detr, day, tmp
     assert 'random weights' not in done.out
 
     run = FinishedRun(tmp_path / 'run')
+    rising = [json.dumps(dict(loss=loss)) for loss in (0.7, 1.1, 1.3, 1.2)]
+    (tmp_path / 'run/logs/vis_data/scalars.json').write_text('\n'.join(rising))
+    assert 'The loss did not fall: it went from 0.7 to 1.2.' in shortfall(run)
+
     run.results['scores'][0][0]['mAP50'] = 40  # its classes have too few held-out boxes to be judged alone
     assert shortfall(run) is None
+    monkeypatch.setattr('mmclad.deploy.shortfall.ENOUGH', 1)
+    assert 'zeppelin (AP50 0.' in shortfall(run)
+    assert 'learning rate' not in shortfall(run)
 
 
 @pytest.mark.parametrize('source', ['model', 'config'])
