@@ -6,3 +6,4 @@ _base_ = [
 ]
 
 train_cfg = dict(max_iters=2400)
+train_dataloader = dict(repeat_below=1)

@@ -151,6 +151,12 @@ class LoaderSpec(Section):
     num_workers: NonNegativeInt = 0
 
 
+class TrainLoaderSpec(LoaderSpec):
+    """The ``train_dataloader`` key."""
+
+    repeat_below: float | None = Field(default=None, gt=0, le=1)
+
+
 class CheckpointSpec(Section):
     """The ``checkpoint`` key: how often a run saves, and how many checkpoints it keeps."""
 
@@ -247,7 +253,7 @@ class Settings(BaseModel):
     stream: StreamSpec | None = None  # makes it a classification run
     joint: bool = False
     train_cfg: TrainSpec
-    train_dataloader: LoaderSpec
+    train_dataloader: TrainLoaderSpec
     test_dataloader: LoaderSpec = LoaderSpec()
     evaluation: EvaluationSpec = EvaluationSpec()
     continuous_evaluation: ContinuousEvaluationSpec | None = None
@@ -274,6 +280,8 @@ class Settings(BaseModel):
             raise ValueError('in a stream, a task cannot have classes of its own.')
         if self.stream and self.continuous_evaluation:
             raise ValueError('continuous_evaluation is for detectors. In a stream, set stream.test_every.')
+        if self.stream and self.train_dataloader.repeat_below:
+            raise ValueError('train_dataloader.repeat_below is for detectors: a stream shows each sample once.')
         if (self.stream or self.joint) and any(task.unlabelled for task in self.scenario.tasks):
             raise ValueError('neither a stream nor joint training can use unlabelled footage.')
         return self

@@ -12,6 +12,7 @@ from mmengine.dataset import InfiniteSampler
 from torch.utils.data import Sampler
 
 from mmclad.datasets.frames import Frame
+from mmclad.datasets.rare_classes import draw_by_factors, repeat_factors
 from mmclad.errors import InputError
 from mmclad.registry import DATA_SAMPLERS
 from mmclad.seeding import derive_seed, reseed
@@ -70,6 +71,7 @@ class ReplayBatchSampler(Sampler[list[SampleKey]]):
         epoch_length: The steps from one shuffle to the next, if not one pass.
         unlabelled_per_batch: Unlabelled images in each step, over all ranks.
         unlabelled_from: The first step that has them.
+        repeat_below: Images of a class that is in less than this share of them are drawn more often, and others less.
     """
 
     def __init__(
@@ -81,6 +83,7 @@ class ReplayBatchSampler(Sampler[list[SampleKey]]):
         epoch_length: int | None = None,
         unlabelled_per_batch: int = 0,
         unlabelled_from: int = 0,
+        repeat_below: float | None = None,
     ) -> None:
         dataset = sampler.dataset
         if not hasattr(dataset, 'memory'):
@@ -98,6 +101,7 @@ class ReplayBatchSampler(Sampler[list[SampleKey]]):
         self._unlabelled = len(dataset.unlabelled) if unlabelled_per_batch else 0
         self._unlabelled_per_batch = unlabelled_per_batch
         self._unlabelled_from = unlabelled_from
+        self._repeats = _Repeats(dataset, repeat_below, sampler.seed) if repeat_below else None
 
     def __len__(self) -> int:
         return self._epoch_length if self.steps is None else self.steps.stop
@@ -137,7 +141,27 @@ class ReplayBatchSampler(Sampler[list[SampleKey]]):
         order = _shuffle(mix.epoch_size, derive_seed(seed, 'epoch', epoch))
         batch = order.take(range(step_in_epoch * shuffled, (step_in_epoch + 1) * shuffled), mode='wrap').tolist()
         replayed = _laps(mix.replayed, step * mix.reserved, mix.reserved, seed, 'replay')
-        return [*batch, *(mix.new + position for position in replayed)]
+        positions = [*batch, *(mix.new + position for position in replayed)]
+        return self._repeats.drawn(epoch)[positions].tolist() if self._repeats else positions
+
+
+class _Repeats:
+    """Gives some images' places in an epoch to those with rare classes, among the new and among the replayed."""
+
+    def __init__(self, dataset: Any, repeat_below: float, seed: int) -> None:
+        self._new, self._replayed = (
+            repeat_factors(list(map(source.get_cat_ids, range(len(source)))), repeat_below)
+            for source in (dataset.dataset, dataset.memory)
+        )
+        self._seed = seed
+        self.drawn = lru_cache(maxsize=1)(self._draw)
+
+    def _draw(self, epoch: int) -> np.ndarray:
+        """For each position, the one that is shown in its place."""
+        random = np.random.default_rng(derive_seed(self._seed, 'repeats', epoch))
+        new = draw_by_factors(self._new, random)
+        replayed = draw_by_factors(self._replayed, random)
+        return np.concatenate([new, len(new) + replayed])
 
 
 @dataclass(frozen=True)

@@ -179,6 +179,7 @@ class DetectionTrainer(Trainer[DetectionPlan]):
             unlabelled_from=int(data.burn_in * stage.steps),
             steps=range(stage.steps),
             epoch_length=stage.epoch_length,
+            repeat_below=spec.repeat_below,
         )
         return build_loader(dataset, DATA_SAMPLERS.build(batches), spec.num_workers, pinned)
 

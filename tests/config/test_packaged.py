@@ -17,6 +17,7 @@ FOLDERS = ('clad_d', 'bdd_mini', 'bdd_night', 'bdd100k', 'demo', 'own')
 CONFIGS = [
     *(path for folder in FOLDERS for path in sorted(PACKAGED_CONFIGS.glob(f'{folder}/*.py'))),
     *sorted(REPOSITORY.glob('ablations/bdd_mini/*.py')),
+    *sorted(REPOSITORY.glob('ablations/bdd_night/*.py')),
 ]
 
 
