@@ -12,7 +12,6 @@ from mmengine.dataset import InfiniteSampler
 from torch.utils.data import Sampler
 
 from mmclad.datasets.frames import Frame
-from mmclad.datasets.rare_classes import draw_by_factors, repeat_factors
 from mmclad.errors import InputError
 from mmclad.registry import DATA_SAMPLERS
 from mmclad.seeding import derive_seed, reseed
@@ -184,6 +183,26 @@ class _BatchMix:
     @property
     def epoch_length(self) -> int:
         return math.ceil(self.epoch_size / (self.batch_size - self.reserved))
+
+
+def repeat_factors(labels: Sequence[Sequence[int]], repeat_below: float) -> np.ndarray:
+    """How often to draw each image in a pass, given the labels in each (Gupta et al., LVIS, 2019).
+
+    The factors have a mean of 1, so that a pass keeps its length, and a memory keeps its share of it.
+    """
+    present = [np.unique(np.asarray(in_image, int)) for in_image in labels]
+    if not present:
+        return np.empty(0)
+    shares = np.bincount(np.concatenate(present)) / len(present)
+    rarest = np.array([shares[classes].min(initial=repeat_below) for classes in present])
+    factors = np.sqrt(repeat_below / rarest)
+    return factors / factors.mean()
+
+
+def draw_by_factors(factors: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """As many positions as there are factors. Each comes as often as its factor says, rounded up or down."""
+    places = np.arange(len(factors)) + random.random()
+    return np.searchsorted(np.cumsum(factors)[:-1], places, side='right')
 
 
 def _laps(size: int, start: int, count: int, seed: int, source: str) -> list[int]:

@@ -22,7 +22,7 @@ train_pipeline = [
     dict(type='LoadImageFromFile'),
     dict(type='LoadAnnotations'),
     dict(type='Resize', scale=(960, 540), keep_ratio=True),
-    dict(type='ObjectCrop', crop_size=(512, 256)),
+    dict(type='RandomCrop', crop_size=(512, 256)),
     dict(type='FilterAnnotations', min_gt_bbox_wh=(2, 2)),
     dict(type='RandomFlip', prob=0.5),
     dict(type='PackDetInputs'),

@@ -3,14 +3,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from mmdet.structures.bbox import HorizontalBoxes
 from support import same_weights, train_arguments
 
 from mmclad.config.experiment import load_experiment
 from mmclad.datasets.frame_dataset import FrameDataset
 from mmclad.datasets.frames import Frame
-from mmclad.datasets.rare_classes import ObjectCrop, draw_by_factors, repeat_factors
-from mmclad.datasets.samplers import ReplayBatchSampler
+from mmclad.datasets.samplers import ReplayBatchSampler, draw_by_factors, repeat_factors
 from mmclad.errors import InputError
 
 
@@ -54,36 +52,6 @@ def test_new_and_replayed_images_keep_their_shares_and_a_resumed_run_its_batches
     assert counts[0] / np.mean([counts[position] for position in range(1, 10)]) == pytest.approx(3, rel=0.05)
     assert counts[14] / np.mean([counts[position] for position in range(10, 14)]) == pytest.approx(2, rel=0.05)
     assert list(ReplayBatchSampler(sampler, 3, per_batch, range(333, 1000), repeat_below=1)) == batches[333:]
-
-
-def cropped(boxes, labels, ignored=None, size=(40, 20)):
-    results = dict(
-        img=np.zeros((100, 200, 3), np.uint8),
-        gt_bboxes=HorizontalBoxes(np.array(boxes, np.float32).reshape(-1, 4)),
-        gt_bboxes_labels=np.array(labels, int),
-        gt_ignore_flags=np.array(ignored or [False] * len(labels), bool),
-    )
-    return ObjectCrop(size, allow_negative_crop=True)(results)
-
-
-def test_a_crop_holds_an_object_whole_and_each_class_as_often():
-    np.random.seed(0)
-    cars = [[x, 0, x + 8, 6] for x in range(0, 90, 10)]
-    boxes = [*cars, [150.5, 70.5, 160.5, 82.5], [0, 80, 20, 100]]
-    crops = [cropped(boxes, [0] * 9 + [1, 2], [False] * 10 + [True]) for _ in range(400)]
-    buses = np.array([crop['gt_bboxes'].numpy()[0] for crop in crops if 1 in crop['gt_bboxes_labels']])
-    assert 170 < len(buses) < 230
-    assert (buses[:, 2:] - buses[:, :2] == [10, 12]).all()
-    assert (buses[:, 0].min(), buses[:, 0].max()) == (0.5, 29.5)  # anywhere in the crop, so its place teaches nothing
-    assert not any(2 in crop['gt_bboxes_labels'] for crop in crops)
-
-
-@pytest.mark.parametrize('seed', range(5))
-def test_a_crop_of_a_large_object_of_no_object_and_of_a_small_image(seed):
-    np.random.seed(seed)
-    assert cropped([[50, 20, 150, 80]], [0])['gt_bboxes'].numpy().tolist() == [[0, 0, 40, 20]]
-    assert cropped([], [])['img'].shape == (20, 40, 3)
-    assert cropped([[5, 5, 9, 9]], [0], size=(300, 300))['gt_bboxes'].numpy().tolist() == [[5, 5, 9, 9]]
 
 
 def test_a_run_trains_on_other_images_with_repeat_below(scenes, tmp_path, mmclad):
