@@ -66,7 +66,9 @@ def run_update(parent: Run, experiment: Experiment, options: GateOptions, launch
         raise InputError(f'Cannot resume {folder.path}, which was started from another run than this.')
     begun = folder.read_experiment(builds=False) if has_begun else None
     finished = FinishedRun(folder.path) if has_begun and folder.is_finished else None
-    started_with = _started_with(folder, parent) if resume else None
+    started_with = begun.settings if begun else None
+    if resume and not begun:
+        started_with = _started_with(folder, parent)
     gate = _gate_spec(given.scenario.classes, options, parent, started_with, finished)
     late = _LateLabels.of(given, begun.settings, parent, is_finished=bool(finished)) if begun else None
     if begun and late:
@@ -147,9 +149,9 @@ class _LateLabels:
 
 
 def _started_with(folder: RunFolder, parent: Run) -> Settings | None:
-    """The settings of an earlier start of this update. Its limits hold even if it stopped before any checkpoint."""
+    """The settings of a start of this update that stopped before any checkpoint. Its limits still hold."""
     has_config = folder.has_record and folder.stored_config.is_file()
-    if folder.has_progress or (has_config and folder.read_record().parent == parent.record.id):
+    if has_config and folder.read_record().parent == parent.record.id:
         return folder.read_experiment(builds=False).settings
     return None
 

@@ -128,9 +128,11 @@ def predict_splits(model: Model, splits: Sequence[Split], launcher: str | None =
 
 def check_not_labelled_by(model: Model, split: Split, found: Detections) -> None:
     """Refuse labels that are the model's own predictions, on which it would be perfect."""
+    if model.may_be_oracle:
+        return
     sample = range(0, len(split.frames), len(split.frames) // _FIRST_LOOK + 1)
     frames = [split.frames[at] for at in sample]
-    if not model.may_be_oracle and OwnPredictions.of(frames, list(map(found.of_image, sample))).is_all:
+    if OwnPredictions.of(frames, list(map(found.of_image, sample))).is_all:
         raise InputError(f"The labels in {split.ann_file} are the predictions of {model.name}. Give a person's.")
 
 

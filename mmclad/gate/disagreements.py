@@ -34,9 +34,8 @@ class Disagreements:
     support: np.ndarray
     tracks: np.ndarray  # numbers from 0. In a video, the boxes that follow one object share theirs
     repeats: tuple[int, int] = (0, 0)  # how many only the old model has, and only the new one
-    unasked_variance: float = (
-        0.0  # of the change in objects found, from the pairs and repeats that nobody is asked about
-    )
+    # Of the change in objects found, from the pairs and repeats that nobody is asked about.
+    unasked_variance: float = 0.0
 
     @classmethod
     def of(
