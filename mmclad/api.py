@@ -18,7 +18,19 @@ from mmclad.boxes import Boxes, Detector
 from mmclad.errors import GateFailed, InputError, MmcladError, listing, reporting_full_disk
 from mmclad.files import portable_path
 from mmclad.files.scratch import command_scope
-from mmclad.results import Diff, Differences, Export, Gate, Inspection, Predictions, Report, Results, Scores, Selection
+from mmclad.results import (
+    Diff,
+    Differences,
+    Export,
+    Gate,
+    Inspection,
+    Labelling,
+    Predictions,
+    Report,
+    Results,
+    Scores,
+    Selection,
+)
 
 if TYPE_CHECKING:
     from mmclad.deploy.gating import GateOptions
@@ -40,6 +52,7 @@ __all__ = [
     'gate',
     'import_',
     'inspect',
+    'label',
     'load_model',
     'load_run',
     'predict',
@@ -56,6 +69,7 @@ __all__ = [
 AnyPath = str | os.PathLike[str]
 Paths = AnyPath | Iterable[AnyPath]
 Model = AnyPath | Detector
+Models = Model | Iterable[Model]
 # A path for each domain. The name may be left out where there is one domain.
 ByDomain = AnyPath | Mapping[str, AnyPath]
 # The points that each domain may fall, or those of several targets: '', 'person' or 'person@small'.
@@ -192,6 +206,7 @@ def update(
     data: AnyPath | None = None,
     val_data: AnyPath | None = None,
     unlabelled: Paths = (),
+    teacher: Models = (),
     every: float | None = None,
     add_classes: bool | str | Sequence[str] | None = None,
     max_drop: Drop | None = None,
@@ -216,14 +231,52 @@ def update(
 
     parent = load_run(run)
     parent.check_is_detection()
-    labels = _labels(data, name, val_data, data_root, reading)
+    footage = _texts(unlabelled)
+    teachers = _models(teacher)
+    names = [os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__ for model in teachers]
+    labels = _labels(data, name, val_data, data_root, reading).with_corrections(footage)
     keys = _config_keys(cfg_options, work_dir, seed, amp, limit, no_images)
     supplied = _by_domain(check_data, parent.domains, '--check-data')
     added = [] if add_classes is True else (None if add_classes in (None, False) else _texts(add_classes))
-    experiment = update_experiment(parent, labels, supplied, added, keys, _texts(unlabelled), _every(every), launcher)
+    experiment = update_experiment(parent, labels, supplied, added, keys, footage, _every(every), launcher, names)
     options = _gate_options(max_drop, max_precision_drop, max_recall_drop, thresholds, force)
-    run_update(parent, experiment, options, launcher, resume)
+    run_update(parent, experiment, options, launcher, resume, teachers)
     return load_run(work_dir)
+
+
+@_job
+def label(
+    model: Model,
+    footage: Paths = (),
+    *,
+    out: AnyPath,
+    teacher: Models = (),
+    classes: str | Sequence[str] = (),
+    every: float | None = None,
+    data: AnyPath | None = None,
+    check_data: ByDomain | None = None,
+    class_graph: AnyPath | None = None,
+    launcher: str | None = None,
+    **reading: Unpack[Reading],
+) -> Labelling:
+    """Have teachers label footage with a model's classes, or fill in the classes that the labels of ``data`` lack."""
+    paths = list(map(portable_path, _texts(footage)))
+    seconds = _every(every)
+    labels = _labels(data, 'data', None, None, reading)
+    checks = [replace(labels, data=path) for path in _by_domain(check_data, ['check'], '--check-data').values()]
+    if not paths and not data:
+        raise InputError('Give footage to label, or labels to complete with --data.')
+    from mmclad.deploy.label import label
+    from mmclad.deploy.label_requests import request_of
+    from mmclad.deploy.run import place_for_output
+    from mmclad.engine.distributed import Ranks
+
+    graph = _path(class_graph) if class_graph else None
+    request = request_of(model, _models(teacher), _texts(classes), paths, seconds, labels, checks, graph)
+    for opened in (request.student, *request.teachers):
+        place = place_for_output(opened, out)
+    with Ranks(launcher) as ranks:
+        return label(request, place, ranks)
 
 
 @_job
@@ -606,6 +659,10 @@ def _text(path: AnyPath | None) -> str | None:
 def _texts(paths: Any) -> list[str]:
     """One counts as a list of one."""
     return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def _models(models: Models) -> list[Model]:
+    return [models] if isinstance(models, str | os.PathLike | Detector) else list(models or ())
 
 
 def _path(path: AnyPath) -> Path:

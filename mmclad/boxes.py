@@ -49,6 +49,12 @@ class Boxes:
             return cls()
         return cls(found.xyxy, found.confidence, found.class_id, getattr(found, 'tracker_id', None))
 
+    @classmethod
+    def join(cls, parts: Sequence['Boxes']) -> 'Boxes':
+        """The boxes of all parts in turn, without track ids."""
+        columns = ([part.xyxy, part.scores, part.labels] for part in (cls(), *parts))
+        return cls(*map(np.concatenate, zip(*columns, strict=True)))
+
     @property
     def xywh(self) -> np.ndarray:
         """Rows of left, top, width and height."""
@@ -65,6 +71,10 @@ class Boxes:
         """Those whose score reaches a threshold: one for all, or one for each class."""
         least = np.asarray(thresholds)
         return self[self.scores >= (least[self.labels] if least.ndim else least)]
+
+    def relabelled(self, labels: np.ndarray) -> 'Boxes':
+        """With the new label that ``labels`` has for each old one. Those that get -1 are left out."""
+        return Boxes(self.xyxy, self.scores, labels[self.labels], self.track_ids)[labels[self.labels] >= 0]
 
     def surest_first(self) -> 'Boxes':
         """The same boxes, by falling score."""

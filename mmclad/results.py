@@ -93,6 +93,16 @@ class Selection(JsonObject):
     boxes: dict[str, int]  # the pre-labels of each class
 
 
+class Labelling(JsonObject):
+    """The folder that ``label`` wrote."""
+
+    path: Path
+    teachers: list[str]
+    frames: int  # that were looked at
+    images: int  # that were kept
+    per_class: dict[str, Any]
+
+
 class Predictions(JsonObject):
     """What ``predict`` wrote."""
 

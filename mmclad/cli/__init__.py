@@ -35,6 +35,7 @@ COMMANDS = {
     'train': ('training', "train a config's tasks in turn, or fine-tune public weights on your labels"),
     'import': ('training', 'make a run of an ordinary MMDetection model, with a sample of its old data'),
     'select': ('models', 'pick the frames of some footage that are worth labelling, and say whether it is new'),
+    'label': ('models', 'have stronger models label some footage, and say how good those labels are'),
     'update': ('training', 'teach a finished run one more domain, and check what it kept'),
     'gate': ('models', 'judge a new model against an old one, or an update again'),
     'diff': ('models', 'ask a person about where two models disagree, to judge them without labels'),

@@ -103,11 +103,15 @@ def add_min_score(parser: ArgumentParser, summary: str) -> None:
     parser.add_argument('--min-score', type=float, help=f"{summary} (default: the model's threshold for each class)")
 
 
-def add_every(parser: ArgumentParser) -> None:
+def add_every(parser: ArgumentParser, default: str = 'all') -> None:
     """The flag that thins videos."""
-    parser.add_argument(
-        '--every', type=float, metavar='SECONDS', help='take one frame of a video in so many seconds (default: all)'
-    )
+    summary = f'take one frame of a video in so many seconds (default: {default})'
+    parser.add_argument('--every', type=float, metavar='SECONDS', help=summary)
+
+
+def add_teacher(parser: ArgumentParser, summary: str) -> None:
+    """The flag that names the models which label."""
+    add_list(parser, '--teacher', 'MODEL', f'{summary}: {MODEL_HELP}, also of an open-vocabulary detector')
 
 
 def add_no_images(parser: ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: ``predict``, ``select``, ``test``, ``gate``, ``diff`` and ``export``."""
+"""The commands that use a trained model: predict, select, label, test, gate, diff and export."""
 
 import shlex
 from argparse import ArgumentParser
@@ -13,7 +13,7 @@ from mmclad.errors import GateFailed, listing, printable
 from mmclad.gate.clearance import clearance_text
 from mmclad.gate.sentences import failures, headlines
 from mmclad.gate.verdict import Verdict
-from mmclad.report.tables import cell_text, results_text, slices_text, table
+from mmclad.report.tables import cell_text, results_text, slices_text, table, taught_notes, taught_table
 from mmclad.report.verdicts import verdict_markdown, verdict_text
 from mmclad.runs.folder import RunFolder
 
@@ -60,6 +60,43 @@ def run_select(model: str, out: str, as_json: bool, **keywords: Any) -> None:
         f'Picked {len(selection.selected)} of {selection.frames} frames into {out}. Their pre-labels: {boxes}.',
         'Correct them in CVAT (annotations.json) or Label Studio (label-studio-tasks.json). With its export there:',
         f'  mmclad {command} --data {shlex.quote(out)} --name NAME --work-dir DIR',
+    ):
+        print(printable(line))
+
+
+def declare_label(parser: ArgumentParser) -> None:
+    """The arguments of ``label``."""
+    parser.add_argument('model', metavar='MODEL', help=f'the model that is to learn: {flags.MODEL_HELP}')
+    parser.add_argument('footage', nargs='*', metavar='FOOTAGE', help=flags.FOOTAGE_HELP)
+    parser.add_argument('--out', required=True, metavar='DIR', help='where the frames and their labels go')
+    flags.add_teacher(parser, 'the models that label (default: MODEL)')
+    flags.add_list(parser, '--classes', 'NAME', "the classes to label (default: MODEL's)")
+    flags.add_every(parser, default='0.5')
+    parser.add_argument('--data', metavar='PATH', help='labels that lack some of the classes, to fill those in')
+    summary = "labelled images to try the teachers on, beside a run's check images"
+    flags.add_parsed(parser, '--check-data', 'NAME=PATH', summary, flags.paths_by_domain)
+    flags.add_reading_flags(parser)
+    parser.add_argument('--class-graph', metavar='FILE', help="more synonyms for the teachers' classes, in YAML")
+    flags.add_json(parser)
+    flags.add_launcher(parser)
+    flags.add_allow_import(parser)
+
+
+def run_label(as_json: bool, **keywords: Any) -> None:
+    """Label, and print how well and what to do next."""
+    labelling = api.label(**keywords)
+    if not Launch.of(keywords['launcher']).is_main:
+        return
+    if as_json:
+        flags.print_json(dict(labelling, path=str(labelling.path)))
+        return
+    print(table(*taught_table(labelling), text_columns=2))
+    run = shlex.quote(keywords['model']) if RunFolder(keywords['model']).has_record else 'RUN'
+    for line in (
+        *taught_notes(labelling),
+        f'Kept {labelling.images} of {labelling.frames} frames, which {labelling.path / "report.html"} shows.',
+        'To learn from them:',
+        f'  mmclad update {run} --unlabelled {shlex.quote(str(labelling.path))} --name NAME --work-dir DIR',
     ):
         print(printable(line))
 

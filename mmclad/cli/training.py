@@ -71,8 +71,9 @@ def declare_update(parser: ArgumentParser) -> None:
     """The arguments of ``update``."""
     parser.add_argument('run', metavar='RUN', help='a run folder, which is not changed')
     flags.add_data_flags(parser)
-    flags.add_list(parser, '--unlabelled', 'FOOTAGE', f'frames without labels to learn from: {flags.FOOTAGE_HELP}')
-    flags.add_every(parser)
+    flags.add_list(parser, '--unlabelled', 'FOOTAGE', f'to learn from: {flags.FOOTAGE_HELP}, or one that label wrote')
+    flags.add_teacher(parser, 'stronger models that label that footage first')
+    flags.add_every(parser, default='0.5 with --teacher, and otherwise all')
     parser.add_argument('--name', required=True, help="the domain's name; one that the run has is extended")
     parser.add_argument('--work-dir', required=True, metavar='NEW', help='the run folder to make')
     parser.add_argument(

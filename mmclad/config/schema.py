@@ -57,7 +57,8 @@ class SplitsSpec(Section):
 class UnlabelledSpec(Section):
     """Frames without labels that a task also learns from."""
 
-    footage: Names  # image files, folders and videos
+    footage: Names  # image files, folders and videos, and folders that `label` wrote
+    teachers: Names | None = None  # which an update had label the other footage, into its own folder
     every: float | None = Field(default=None, gt=0, allow_inf_nan=False)  # seconds between a video's frames
     max_frames: PositiveInt = 10_000
     tags: str | None = None  # a JSON file with each image's attributes, for the task's `where`

@@ -74,6 +74,14 @@ class ClassGraph:
                 return other
         return None
 
+    def labels_among(self, names: Sequence[str], known: Sequence[str]) -> np.ndarray:
+        """For each name, the label of the known class that it is, or else that it is most nearly a kind of, or -1."""
+        matched = self.match(names, known)
+        kinds = {self._class_of(other): label for label, other in reversed(list(enumerate(known)))}
+        nearest = (next((kinds[kind] for kind in self._lineage(name) if kind in kinds), -1) for name in names)
+        pairs = zip(names, nearest, strict=True)
+        return np.array([known.index(matched[name]) if name in matched else label for name, label in pairs], np.int64)
+
     def relatives(self, name: str, known: Sequence[str]) -> list[str]:
         """The known classes that share the nearest ancestor with ``name``. A class counts as an ancestor of itself."""
         families = self.families(known)

@@ -136,6 +136,8 @@ class ReplayDataset(Dataset[PackedImage]):
         source, position = self._locate(seeded_position(index))
         packed = source[position]
         packed['data_samples'].set_metainfo(dict(replayed=source is self.memory, unlabelled=source is self.unlabelled))
+        if isinstance(source, FrameDataset):
+            packed['data_samples'].set_metainfo(dict(model_labelled=source.data_list[position].is_model_labelled))
         if isinstance(index, SampleKey):
             packed['data_samples'].set_metainfo(dict(step_size=index.step_size, step_replayed=index.step_replayed))
         return packed

@@ -43,6 +43,8 @@ class Frame:
     tracks: tuple[str, ...] = ()  # the ids that follow its objects through a video
     is_measured: bool = False  # its size was read from the image, and not from the labels
     stated_areas: np.ndarray | None = None  # COCO's `area` of each box, which is that of its mask if it has one
+    # A model drew some of its boxes. They may be trained on and remembered, and never count as the truth.
+    is_model_labelled: bool = False
 
     @classmethod
     def unlabelled(cls, id_: ImageId, path: Path) -> 'Frame':
@@ -59,7 +61,7 @@ class Frame:
     def of_size(self, size: Size) -> 'Frame':
         """The frame with the size that was read from its image. This is much quicker than ``replace``."""
         rest = self.attributes, self.boxes, self.labels, self.crowd, self.tracks, True, self.stated_areas
-        return Frame(self.id, self.path, size, *rest)
+        return Frame(self.id, self.path, size, *rest, self.is_model_labelled)
 
     def scaled_to(self, size: Size) -> 'Frame':
         """The frame with the size that was read from its image, and with its boxes scaled to that."""

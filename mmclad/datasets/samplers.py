@@ -48,6 +48,12 @@ class TrainingData:
     unlabelled_per_batch: int = 0
     burn_in: float = 0  # the share of the steps that come before the first unlabelled frame
 
+    @classmethod
+    def of(cls, labelled: Sequence[Frame], footage: Sequence[Frame]) -> 'TrainingData':
+        """The frames of the footage that a teacher has labelled are trained on as a person's are."""
+        taught = [frame for frame in footage if frame.is_model_labelled]
+        return cls([*labelled, *taught], unlabelled=[frame for frame in footage if not frame.is_model_labelled])
+
     def epoch_length(self, batch_size: int) -> int:
         """The steps that it takes to see each of the task's frames once."""
         labelled = _BatchMix(len(self.frames), len(self.replayed), self.per_batch, batch_size).epoch_length

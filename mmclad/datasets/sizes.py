@@ -261,6 +261,7 @@ def _repaired(frames: Sequence[Frame], new_labels: np.ndarray, classes: int, rep
             frame.tracks,
             frame.is_measured,
             None if frame.stated_areas is None else areas[own],
+            frame.is_model_labelled,
         )
 
 

@@ -18,7 +18,7 @@ from mmclad.datasets.class_graph import ClassGraph
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.scenario import Scenario
 from mmclad.deploy.labels import Labels
-from mmclad.deploy.public_models import BASE, PublicModel, open_public_model
+from mmclad.deploy.public_models import BASE, CPU_SIZE, PublicModel, open_public_model
 from mmclad.deploy.update import without_stored_images
 from mmclad.engine.cores import Launch
 from mmclad.errors import InputError, listing
@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 # Images are scaled until the median object's side has this many pixels, within the two bounds below.
 _OBJECT_SIDE = 32
 _LEAST_OF_TESTED_SIZE = 0.6  # DETR trains on shortest sides from 480, and is tested at 800
-_MOST_CPU_PIXELS = 1024 * 576
 _FLIP = dict(type='RandomFlip', prob=0.5)
 _NEW_CLASSES = PACKAGED_CONFIGS / '_base_' / 'public_new_classes.py'
 
@@ -132,7 +131,7 @@ def _resize(
         suited = _OBJECT_SIDE / np.median(sides) if len(sides) else tested
         factor = np.clip(suited, _LEAST_OF_TESTED_SIZE * tested, tested)
         if not machine.has_gpu:
-            factor = min(factor, math.sqrt(_MOST_CPU_PIXELS / (long * short)))
+            factor = min(factor, math.sqrt(math.prod(CPU_SIZE) / (long * short)))
         scale = (round(factor * long), round(factor * short))
     smooths = model.smooths and max(scale) < long
     return dict(type=model.resize_type, scale=scale, keep_ratio=model.keeps_ratio) | (

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from mmclad.deploy.diff import reviewed
 from mmclad.deploy.further_evidence import LateEvidence, LateJudge, memory_evidence, model_labelled
 from mmclad.deploy.labels import Labels
 from mmclad.deploy.models import Model
-from mmclad.deploy.run import Run
+from mmclad.deploy.run import AnyModel, Run
 from mmclad.deploy.thresholds import choose_thresholds
 from mmclad.errors import InputError
 from mmclad.evaluation.detections import Predicted
@@ -57,8 +58,15 @@ class GateOptions:
         )
 
 
-def run_update(parent: Run, experiment: Experiment, options: GateOptions, launcher: str | None, resume: bool) -> None:
-    """Train an update unless it is finished. The first rank then judges it."""
+def run_update(
+    parent: Run,
+    experiment: Experiment,
+    options: GateOptions,
+    launcher: str | None,
+    resume: bool,
+    teachers: Sequence[AnyModel] = (),
+) -> None:
+    """Train an update unless it is finished, on what any ``teachers`` label first. The first rank then judges it."""
     given = experiment.settings
     folder = RunFolder(given.work_dir)
     has_begun = resume and folder.has_progress
@@ -82,7 +90,13 @@ def run_update(parent: Run, experiment: Experiment, options: GateOptions, launch
     experiment = _changed(experiment, lambda config: config.update(gate=ConfigDict(gate.model_dump())))
     from mmclad import jobs  # only now, so that a mistake shows before torch has loaded
 
-    if jobs.train(experiment, launcher, resume, writes_report=False):
+    with ExitStack() as stack:
+        if teachers and not finished:
+            from mmclad.deploy.label_requests import labels_for_update
+
+            stack.enter_context(labels_for_update(parent, experiment, teachers, launcher, resume))
+        is_main = jobs.train(experiment, launcher, resume, writes_report=False)
+    if is_main:
         _judge_update(Run(folder.path), parent, given, gate, late, options, '--check-data')
 
 

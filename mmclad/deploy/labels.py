@@ -1,5 +1,6 @@
 """Turns the labels that a user names, with no config, into a scenario of one task."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,12 +12,14 @@ import numpy as np
 from mmclad.config.schema import IGNORE, SplitName, normalize_name
 from mmclad.datasets.footage import Footage
 from mmclad.datasets.formats.discovery import choose, data_set_root, label_sets, read_labels
-from mmclad.datasets.formats.pre_labels import check_labels
+from mmclad.datasets.formats.pre_labels import ANNOTATIONS, check_labels
 from mmclad.datasets.frames import DONT_CARE, BoxColumns, FrameTable
-from mmclad.errors import InputError, suggestion
+from mmclad.datasets.unlabelled import label_folder
+from mmclad.errors import InputError, listing, suggestion
 from mmclad.files import portable_path
 from mmclad.logs import silenced
 
+logger = logging.getLogger(__name__)
 _HELD_OUT = 0.2
 
 
@@ -59,9 +62,25 @@ class Labels:
 
     def footage(self, paths: Sequence[str], every: float | None) -> dict[str, Any]:
         """The ``unlabelled`` key of the task."""
-        with silenced('mmclad.datasets.footage'):  # the run will say what is left out
-            Footage(map(self._path, paths))  # refuses what is no footage, before torch has loaded
+        if untaught := self.untaught(paths):
+            with silenced('mmclad.datasets.footage'):  # the run will say what is left out
+                Footage(untaught)  # refuses what is no footage, before torch has loaded
         return dict(footage=list(map(self.as_setting, paths)), every=every, with_labels=bool(self.data))
+
+    def untaught(self, paths: Sequence[str]) -> list[Path]:
+        """Those of some paths that are no folders of ``label``."""
+        return [path for path in map(self._path, paths) if not label_folder(path)]
+
+    def with_corrections(self, paths: Sequence[str]) -> 'Labels':
+        """Where no other labels are given, a labelling tool's export that was saved in a folder of ``label``."""
+        folders = filter(None, map(label_folder, map(self._path, paths)))
+        corrected = [folder for folder in folders if label_sets(folder)[0].path != folder / ANNOTATIONS]
+        if corrected and not self.data:
+            if len(corrected) > 1:
+                raise InputError(f'{listing(corrected)} each have corrected labels. Name one of them as --data.')
+            logger.info("The export in %s counts as a person's labels.", corrected[0])
+            return replace(self, data=str(corrected[0].absolute()))
+        return self
 
     def as_written(self, split: SplitName = 'train') -> tuple[FrameTable, Path]:
         """A split's labels before any mapping, and their file. DontCare regions are no objects, and are left out."""

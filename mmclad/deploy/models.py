@@ -36,6 +36,7 @@ Thresholds = dict[str, float | None]
 _AT_ONCE = 8  # images that a detector is given in one call
 _THUMBNAIL = (8, 8)
 _LEAST_FALLBACK = 0.5
+_SOFTMAX_QUERIES = ('detr', 'yolos', 'DETR')
 _WEIGHTS = ('model.pth', 'model.onnx', 'model.safetensors')
 
 
@@ -51,6 +52,7 @@ class Model(ABC):
     # What an export was shipped with: `thresholds`, and their `threshold_rule`.
     shipped: Mapping[str, Any] | None = None
     may_be_oracle = False  # it may have been made from the labels on purpose, as for an upper bound
+    even_odds_at = 0.5  # the score at which its kind of model is usually right half of the time
 
     @abstractmethod
     def __call__(self, images: Sequence[np.ndarray]) -> list[Boxes]:
@@ -94,6 +96,11 @@ class Model(ABC):
         path = portable_path(self.name)
         files = filter(Path.is_file, (path, *(path / name for name in _WEIGHTS)))
         return next(map(sha256, files), self.name)
+
+    @property
+    def recipe(self) -> str:
+        """All that decides its boxes in an image."""
+        return repr((self.identity, self.classes))
 
     @property
     def trained_on(self) -> Fingerprints:
@@ -156,6 +163,17 @@ class TorchModel(Model):
     @abstractmethod
     def build(self) -> Any:
         """The detector with its weights, on the CPU."""
+
+    @property
+    def even_odds_at(self) -> float:  # type: ignore[override]
+        """A softmax DETR learns to make light of "no object", and so scores high."""
+        model = self.built_experiment.config.model
+        return 0.85 if model.get('architecture', {}).get('model_type', model.type) in _SOFTMAX_QUERIES else 0.5
+
+    @property
+    def recipe(self) -> str:
+        config = self.built_experiment.config
+        return repr((super().recipe, config.model, config.test_pipeline, config.get('load_from'), config.amp))
 
     def __call__(self, images: Sequence[np.ndarray]) -> list[Boxes]:
         return self.detect(images)

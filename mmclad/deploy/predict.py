@@ -1,15 +1,11 @@
 """Runs any detector on footage, and writes what it finds as COCO JSON and as pictures."""
 
-import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import count
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import Any
 
 from mmclad.boxes import Boxes
 from mmclad.datasets.footage import Footage
@@ -18,8 +14,8 @@ from mmclad.datasets.pictures import PICTURES, Mark, draw, drawn_name
 from mmclad.datasets.video import Still
 from mmclad.deploy.models import Model, image_of, least_scores
 from mmclad.evaluation.operating_points import DEFAULT_MIN_SCORE
-from mmclad.files import atomic_writer
 from mmclad.files.outputs import Output
+from mmclad.labelling.folder import Record, annotation, write_coco
 from mmclad.logs import ProgressBar
 from mmclad.results import Predictions
 
@@ -72,34 +68,20 @@ def _write_predictions(
     model: Model, footage: Footage, output: Output, least: Sequence[float], drawn_from: Sequence[float] | None
 ) -> int:
     """Gives the number of images. No box stays in memory."""
-    number = 0
-    box_ids = count(1)
-    with (
-        output.writing() as out,
-        atomic_writer(out / PREDICTIONS) as file,
-        TemporaryFile(dir=out) as annotations,
-        closing(ProgressBar(footage.expected_stills)) as bar,
-    ):
-        file.write(b'{"images": [')
+
+    def records() -> Iterator[tuple[Record, list[Record]]]:
         for stills in in_chunks(footage):
             found = model.detect(list(map(image_of, stills)), partial(bar.advance, status='predicting'))
             for still, boxes in zip(stills, found, strict=True):
-                number += 1
-                _append(file, dict(id=number, **_image_record(footage, still)), is_first=number == 1)
                 kept = boxes.above(least)
-                for box, score, label in _rows(kept):
-                    ids = dict(id=next(box_ids), image_id=number, category_id=label + 1)
-                    record = dict(**ids, bbox=box, score=score, area=box[2] * box[3], iscrowd=0)
-                    _append(annotations, record, is_first=ids['id'] == 1)
+                annotations = [dict(annotation(box, label), score=score) for box, score, label in _rows(kept)]
+                yield _image_record(footage, still), annotations
                 if drawn_from is not None:
                     picture = PICTURES / drawn_name(footage.relative_path(still))
                     _draw(still, kept.above(drawn_from), model.classes, out / picture, output.folder / picture)
-        file.write(b'], "annotations": [')
-        annotations.seek(0)
-        shutil.copyfileobj(annotations, file)
-        categories = [dict(id=label, name=name) for label, name in enumerate(model.classes, 1)]
-        file.write(f'], "categories": {json.dumps(categories, ensure_ascii=False)}}}\n'.encode())
-    return number
+
+    with output.writing() as out, closing(ProgressBar(footage.expected_stills)) as bar:
+        return write_coco(out / PREDICTIONS, records(), model.classes, dict(description='Predictions by mmclad'))
 
 
 def _image_record(footage: Footage, still: Still) -> dict[str, Any]:
@@ -119,8 +101,3 @@ def _draw(still: Still, boxes: Boxes, classes: Sequence[str], staged: Path, fina
 
 def _rows(boxes: Boxes) -> Iterator[tuple[list[float], float, int]]:
     return zip(boxes.xywh.tolist(), boxes.scores.tolist(), boxes.labels.tolist(), strict=True)
-
-
-def _append(file: IO[bytes], record: dict[str, Any], is_first: bool) -> None:
-    text = json.dumps(record, ensure_ascii=False, allow_nan=False)
-    file.write(f'{"" if is_first else ", "}{text}'.encode(errors='backslashreplace'))

@@ -4,13 +4,14 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
 import mmengine
+import torch
 from mmdet.registry import DATASETS
 from mmengine.config import ConfigDict
 from pydantic import BaseModel, Field, PositiveFloat
@@ -34,6 +35,8 @@ logger = logging.getLogger(__name__)
 BASE = PACKAGED_CONFIGS / '_base_' / 'public.py'
 _ZOO = 'mmdet://'
 _USUAL_SIZE = (1333, 800)
+CPU_SIZE = (1024, 576)  # the largest input that is chosen for a CPU
+_COCO_GAPS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83, 91)
 _Side = Annotated[int, Field(ge=16, le=8192)]
 
 
@@ -48,6 +51,17 @@ class PublicModel:
     keeps_ratio: bool
     resize_type: str = 'Resize'
     smooths: bool = False  # as the processors of transformers do when they shrink an image, and OpenCV does not
+
+    @property
+    def resize(self) -> dict[str, Any]:
+        """The step of a pipeline that scales an image as its makers do."""
+        backend = 'pillow' if self.smooths else 'cv2'
+        return dict(type=self.resize_type, scale=self.size, keep_ratio=self.keeps_ratio, backend=backend)
+
+    @property
+    def trained_classes(self) -> list[str]:
+        """Its classes, without the rows that only fill the gaps in COCO's numbering."""
+        return trained_classes(self.classes)
 
 
 class PublicDetector(TorchModel):
@@ -70,8 +84,11 @@ class PublicDetector(TorchModel):
         return ModelBuilder.of(self.built_experiment).initial()
 
 
-def open_detector(name: str) -> PublicDetector:
-    """The detector of a public model at the size that its makers test it at, or that of an export's folder."""
+def open_detector(name: str, suits_machine: bool = False) -> PublicDetector:
+    """The detector of a public model at the size that its makers test it at, or that of an export's folder.
+
+    With ``suits_machine``, a public model that takes any size gets at most ``CPU_SIZE`` where there is no GPU.
+    """
     folder = portable_path(name)
     if '://' not in name and (folder / 'config.py').is_file() and (folder / 'model.pth').is_file():
         stock = read_literal_config(folder / 'config.py')
@@ -82,14 +99,20 @@ def open_detector(name: str) -> PublicDetector:
             detector = PublicDetector(name, config, dataset.metainfo.classes)
     else:
         model = open_public_model(name)
-        resize = dict(type=model.resize_type, scale=model.size, keep_ratio=model.keeps_ratio)
-        resize['backend'] = 'pillow' if model.smooths else 'cv2'
-        pipeline = [dict(type='LoadImageFromFile'), resize, dict(type='PackDetInputs')]
+        if suits_machine and model.keeps_ratio and not torch.cuda.is_available():
+            model = replace(model, size=(min(max(model.size), CPU_SIZE[0]), min(*model.size, CPU_SIZE[1])))
+        pipeline = [dict(type='LoadImageFromFile'), model.resize, dict(type='PackDetInputs')]
         config = ConfigDict(model=model.config, load_from=model.weights, test_pipeline=pipeline)
         detector = PublicDetector(name, config, model.classes)
     if '://' not in name and (folder / THRESHOLDS).is_file():
         detector.shipped = read_thresholds(folder / THRESHOLDS, detector.classes)
     return detector
+
+
+def trained_classes(classes: Sequence[str]) -> list[str]:
+    """COCO numbers its 80 classes up to 90, and models such as DETR have a row for each number."""
+    is_like_coco = len(classes) in (91, 92) and classes[1] == 'person' and classes[90] == 'toothbrush'
+    return [name for label, name in enumerate(classes) if not (is_like_coco and label in _COCO_GAPS)]
 
 
 def _distinct(classes: Sequence[str]) -> list[str]:

@@ -31,12 +31,21 @@ def update_experiment(
     unlabelled: Sequence[str] = (),
     every: float | None = None,
     launcher: str | None = None,
+    teachers: Sequence[str] = (),
 ) -> Experiment:
     """The parent's experiment with the new data as its one task."""
     if not data.data and (not unlabelled or add_classes is not None):
         raise InputError('--add-classes needs labelled --data.' if unlabelled else 'Give --data, --unlabelled or both.')
     if every and not unlabelled:
         raise InputError('--every thins the videos of --unlabelled, which is not given.')
+    untaught = data.untaught(unlabelled)
+    if teachers and not untaught:
+        cause = (
+            'which is labelled already. To label it again, name its images folder'
+            if unlabelled
+            else 'which is not given'
+        )
+        raise InputError(f'--teacher labels the footage of --unlabelled, {cause}.')
     parent.check_is_detection()
     earlier = parent.experiment()
     parent.outside(options['work_dir'], '--work-dir')
@@ -52,6 +61,9 @@ def update_experiment(
         config.methods = _with_new_class_methods(config.methods, config.model, RunFolder(options['work_dir']))
     if unlabelled:
         config.scenario.tasks[0].unlabelled = data.footage(unlabelled, every)
+    if teachers:
+        config.scenario.tasks[0].unlabelled.teachers = list(teachers)
+    elif untaught:
         config.methods = _with_unlabelled_methods(config.methods)
     classes = list(config.scenario.classes)
     config.scenario.origin = scenario.origin and scenario.origin.removesuffix(_AND_NEW) + _AND_NEW

@@ -8,9 +8,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from mmdet.evaluation import coco_classes
 from torch import nn
 
 from mmclad.config.schema import ContinuousEvaluationSpec
+from mmclad.datasets.class_graph import ClassGraph
 from mmclad.datasets.frames import distinct_frames
 from mmclad.datasets.holdout import covering_sample
 from mmclad.detection.method_tasks import TaskMaker
@@ -162,8 +164,10 @@ class PlanHook(DetectionHook):
         if frozen := config.model.get('frozen') or (config.model.get('backbone', {}).get('frozen_stages') == 4):
             logger.info('Frozen: the backbone%s', ' and the encoder' if frozen == 'encoder' else '')
         if trainer.plan.parent:
-            counts = len(data.frames), len(data.unlabelled), len(data.replayed), len(trainer.scorer.frames)
-            logger.info('Images: %d labelled, %d unlabelled, %d remembered, and %d held out to check on', *counts)
+            taught = sum(frame.is_model_labelled for frame in data.frames)
+            labelled = f'{len(data.frames) - taught} labelled' + f', {taught} labelled by a teacher' * bool(taught)
+            counts = labelled, len(data.unlabelled), len(data.replayed), len(trainer.scorer.frames)
+            logger.info('Images: %s, %d unlabelled, %d remembered, and %d held out to check on', *counts)
             logger.info('Methods: %s', listing(method.type for method in config.methods))
         logger.info(
             'Schedule: %d steps (%.3g epochs of %d images), batch size %d, learning rate %s',
@@ -173,6 +177,16 @@ class PlanHook(DetectionHook):
             trainer.settings.train_dataloader.batch_size,
             config.optim_wrapper.optimizer.get('lr'),
         )
+        if data.unlabelled:
+            logger.info('%s', _teacher_advice(trainer.settings.scenario.classes))
+
+
+def _teacher_advice(classes: Sequence[str]) -> str:
+    """Names a public model for those of the classes that COCO has, and an open-vocabulary one for the others."""
+    known = ClassGraph.load().match(classes, coco_classes())
+    teachers = ['hf://facebook/detr-resnet-50'] if known else []
+    teachers += ['hf://google/owlvit-base-patch32'] if len(known) < len(classes) else []
+    return f'A stronger model can teach more than this one teaches itself. Try: --teacher {" ".join(teachers)}'
 
 
 class DomainScoresHook(DetectionHook):

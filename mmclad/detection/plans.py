@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import accumulate, chain
+from typing import Any
 
 from mmengine.model import BaseModule
 
 from mmclad.boxes import Boxes
-from mmclad.config.schema import EvaluationSpec, Settings, TaskSpec, TrainSpec
+from mmclad.config.schema import EvaluationSpec, Settings, TaskSpec, TrainSpec, UnlabelledSpec
 from mmclad.datasets.checks import check_boxes, check_empty_frames, check_images, check_no_leak
 from mmclad.datasets.frames import Frame, distinct_frames
 from mmclad.datasets.holdout import ENOUGH, box_counts, covering_sample
@@ -17,7 +18,7 @@ from mmclad.datasets.near_duplicates import Fingerprints, unseen_frames
 from mmclad.datasets.samplers import TrainingData
 from mmclad.datasets.scenario import Scenario, Split
 from mmclad.datasets.separation import widen_hold_out
-from mmclad.datasets.unlabelled import footage_digest, unlabelled_frames, without_held_out
+from mmclad.datasets.unlabelled import TeacherLabels, footage_digest, label_folders, unlabelled_frames, without_held_out
 from mmclad.detection.held_out import rules_of
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.trainer import JOINT, Plan
@@ -36,6 +37,8 @@ from mmclad.runs.check_sets import (
 )
 from mmclad.runs.checkpoints import Checkpoint
 from mmclad.runs.folder import RunFolder, RunRecord
+from mmclad.runs.frame_store import Contents
+from mmclad.runs.results import write_taught
 from mmclad.runs.run import FinishedRun
 
 logger = logging.getLogger(__name__)
@@ -95,6 +98,7 @@ class DetectionPlan(Plan):
         self._settings = settings
         self._folder = RunFolder(settings.work_dir)
         self.schedule = Schedule(settings.train_cfg, settings.train_dataloader.batch_size, bool(settings.limit))
+        self._taught: dict[int, list[dict[str, Any]]] = {}  # for a row, the summary of each folder of `label`
         self._rules = rules_of(self._folder, has_begun=resumed is not None)
         self.scenario = Scenario(settings.scenario, settings.limit, keeps_pre_labels=self._rules.keeps_pre_labels)
         if any(task.unlabelled for task in self.scenario.tasks):
@@ -169,6 +173,10 @@ class DetectionPlan(Plan):
         (data,) = (stage.data for stage in self.stages if stage.index == row)
         prints = Fingerprints.of([*data.frames, *data.unlabelled])
         write_trained(self._folder, row, Trained(prints, self._knows_all_training))
+        if summaries := self._taught.get(row):
+            taught = [frame for frame in data.frames if frame.is_model_labelled]
+            numbered = [replace(frame, id=number) for number, frame in enumerate(taught, 1)]
+            write_taught(self._folder, row, numbered, self.scenario.classes, summaries)
 
     def _arrange(self, first_row: int) -> None:
         scenario = self.scenario
@@ -228,12 +236,13 @@ class DetectionPlan(Plan):
 
     def _stages(self, splits: Sequence[Split], first_task: int) -> list[Stage]:
         tasks = self.scenario.tasks[len(self.scenario.tasks) - len(splits) :]
-        if first_task == 0 and not tasks[0].uses_labels and not self._settings.load_from:
-            raise InputError(f'The first task, "{tasks[0].name}", needs labels, since nothing could label its footage.')
         stages = []
         for index, (task, split) in enumerate(zip(tasks, splits, strict=True), first_task):
             footage = self._footage(task, index, self._held_out_frames()) if task.unlabelled else []
-            stages.append(self.schedule.stage(index, split.task, TrainingData(split.frames, unlabelled=footage)))
+            data = TrainingData.of(split.frames, footage)
+            if index == 0 and not data.frames and not self._settings.load_from:
+                raise InputError(f'The first task, "{task.name}", needs labels, since nothing could label its footage.')
+            stages.append(self.schedule.stage(index, split.task, data))
         return stages
 
     def _held_out_frames(self) -> list[Frame]:
@@ -241,12 +250,28 @@ class DetectionPlan(Plan):
         return distinct_frames(frame for split in (*self.scored, *vals) for frame in split.frames)
 
     def _footage(self, task: TaskSpec, index: int, held_out: Sequence[Frame]) -> list[Frame]:
-        """A task's unlabelled frames, without those that are held out or nearly so."""
+        """A task's frames that no person has labelled, without those that are held out or nearly so."""
         if not task.unlabelled:
             return []
         frames = unlabelled_frames(task, self.scenario.root, self._scratch.path / str(index), self._settings.limit)
+        frames += self._taught_frames(task, task.unlabelled, index)
         self.scenario.annotation_hashes[f'the footage of "{task.name}"'] = footage_digest(frames)
-        return without_held_out(frames, [frame for frame in held_out if frame.path.is_file()], task.name)
+        return (
+            without_held_out(frames, [frame for frame in held_out if frame.path.is_file()], task.name) if frames else []
+        )
+
+    def _taught_frames(self, task: TaskSpec, spec: UnlabelledSpec, index: int) -> list[Frame]:
+        """Those that teachers have labelled, but for any that a person has since."""
+        if spec.teachers and not self.parent:
+            raise InputError('In a config, have mmclad label write a folder, and name that as the footage.')
+        own = [self._folder.teacher_labels] if spec.teachers else []
+        folders = list(map(TeacherLabels.read, [*label_folders(spec, self.scenario.root), *own]))
+        self._taught[index] = [folder.summary for folder in folders]
+        frames = [frame for folder in folders for frame in folder.frames(self.scenario.spec, task)]
+        if frames and (train := self.scenario.split(task, 'train')):
+            corrected = Contents(frame.path for frame in train.frames if frame.path.is_file())
+            frames = [frame for frame in frames if frame.path not in corrected]
+        return frames[: self._settings.limit]
 
     @cached_property
     def _scratch(self) -> Scratch:

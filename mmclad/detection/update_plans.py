@@ -147,7 +147,7 @@ class UpdatePlan(DeployedPlan):
         self.stages = []
         if first_row < len(self.rows):
             train = self._without_held_out(self._train_splits(0)[0], held_out)
-            self.stages.append(self.schedule.stage(1, name, TrainingData(train.frames, unlabelled=footage)))
+            self.stages.append(self.schedule.stage(1, name, TrainingData.of(train.frames, footage)))
             checked = (frame for split in self.scored if split.task == name for frame in split.frames)
             self._warn_of_unchecked_classes(train, list(checked))
 

@@ -37,10 +37,13 @@ class Ranks:
             if launch.launcher != 'none':  # a single process stays on the GPU that its caller chose
                 torch.cuda.set_device(local_rank)
             self.device = torch.device('cuda', torch.cuda.current_device())
-        if self.world_size > 1:
+        # A job may have several parts, such as labelling and then training. The outermost starts and ends the group.
+        self._owns_group = self.world_size > 1 and not distributed.is_initialized()
+        if self._owns_group:
             # Not MMEngine's init_dist, which assumes CUDA.
             backend = 'nccl' if self.device.type == 'cuda' else 'gloo'
             distributed.init_process_group(backend, rank=self.rank, world_size=self.world_size, timeout=_TIMEOUT)
+        if self.world_size > 1:
             # Messages go over gloo, which needs no device sync and notices a dead peer at once.
             self._messages: Any = distributed.new_group(backend='gloo', timeout=_TIMEOUT)
 
@@ -78,5 +81,5 @@ class Ranks:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # After a crash of this rank alone, NCCL could wait here for peers that are waiting for it.
-        if self.world_size > 1 and (kind is None or issubclass(kind, MmcladError)):
+        if self._owns_group and (kind is None or issubclass(kind, MmcladError)):
             distributed.destroy_process_group()

@@ -95,7 +95,7 @@ def unpacked(archive: Path) -> Path:
     try:
         if folder not in _kept:
             cache.mkdir(parents=True, exist_ok=True)
-            _kept[folder] = _SharedScratch(folder), bool(_commands)
+            _kept[folder] = SharedScratch(folder), bool(_commands)
         if folder.is_dir():
             return folder
         with zipfile.ZipFile(archive) as opened, Scratch(cache) as scratch:
@@ -155,7 +155,7 @@ def remove_abandoned(place: Path) -> None:
                 entry.unlink()
 
 
-class _SharedScratch(Scratch):
+class SharedScratch(Scratch):
     """A folder of a fixed name, which several processes may use. Whoever needs it first makes it."""
 
     def __init__(self, folder: Path) -> None:

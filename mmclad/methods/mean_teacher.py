@@ -79,7 +79,8 @@ class MeanTeacher(Method):
             return
         draws = torch.rand(len(batch.samples)).tolist()
         unlabelled = batch.unlabelled
-        shown = [index for index, draw in enumerate(draws) if index in unlabelled or (self._share and draw < _CHECKED)]
+        is_true = [self._share and not sample.get('model_labelled') for sample in batch.samples]
+        shown = [at for at, draw in enumerate(draws) if at in unlabelled or (is_true[at] and draw < _CHECKED)]
         for index, found in zip(shown, self._detect(batch, shown) if shown else (), strict=True):
             if index in unlabelled:
                 self._label(batch, index, found)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,9 +20,8 @@ from mmclad.memory.policies import Candidates, Memory, Policy
 from mmclad.methods import Method, Task, TrainingData
 from mmclad.methods.pseudo_labels import CONFIDENT
 from mmclad.registry import METHODS, POLICIES
-from mmclad.runs.frame_store import FrameStore, Record
+from mmclad.runs.frame_store import ORIGIN, FrameStore, Record
 
-ORIGIN = 'origin'  # only the record of an image that the model labelled has this key
 _PRECISE = ThresholdRule('precision', 0.8)
 _CALIBRATION_IMAGES = 100
 _DOUBTFUL = 0.5  # from this fraction of its class's threshold, a box is ignored and not taught as background
@@ -33,7 +31,7 @@ _DOUBTFUL = 0.5  # from this fraction of its class's threshold, a box is ignored
 class Replay(Method):
     """Experience replay (Chaudhry et al., 2019): a small memory of earlier images joins each later task.
 
-    Of a task without labels it keeps frames with the detector's own boxes, until that domain gets labels.
+    Of a task without labels it keeps frames with a teacher's boxes or its own, until that domain gets labels.
 
     Args:
         capacity: The most images that the memory holds.
@@ -75,11 +73,11 @@ class Replay(Method):
         return replace(data, replayed=replayed, per_batch=self._per_batch)
 
     def end_task(self, task: Task) -> None:
-        frames = task.frames
-        if frames:  # a person's labels take the place of the model's
+        frames = [frame for frame in task.frames if not frame.is_model_labelled]
+        if frames:  # a person's labels take the place of a model's
             self._memory.discard(task.name, lambda record: ORIGIN in record)
         elif all(ORIGIN in record for record in self._memory.tasks.get(task.name, ())):
-            frames = self._labelled_by_the_model(task)
+            frames = list(task.frames) or self._labelled_by_the_model(task)
         if frames:
             self._memory.add(task.name, len(frames), lambda count: self._remember(task, frames, count))
 
@@ -97,7 +95,7 @@ class Replay(Method):
             is_doubtful = (found.scores >= _DOUBTFUL * np.minimum(cuts, 1)) & ~_touch(boxes, boxes[is_sure])
             if is_sure.any():
                 labelled = Frame(frame.id, frame.path, frame.size, {}, boxes, found.labels, ~is_sure)
-                frames.append(labelled.only(is_sure | is_doubtful))
+                frames.append(replace(labelled, is_model_labelled=True).only(is_sure | is_doubtful))
         return frames
 
     def _thresholds(self, task: Task) -> np.ndarray:
@@ -115,14 +113,17 @@ class Replay(Method):
 
     def _remember(self, task: Task, offered: Sequence[Frame], count: int) -> list[Record]:
         backbone = self.run.detector.backbone
-        describe = partial(task.describe, lambda inputs: backbone(inputs)[-1].mean((2, 3)))
+
+        def describe() -> np.ndarray:
+            is_offered = list(map(set(offered).__contains__, task.frames))
+            return task.describe(lambda inputs: backbone(inputs)[-1].mean((2, 3)))[is_offered]
+
         if task.frames:
             order = self._policy.select(Candidates.of_frames(offered, self.run.classes, describe), count, task.random)
             frames = [offered[index] for index in order[:count]]
         else:
             frames = spread(offered, count)
-        origin = {} if task.frames else {ORIGIN: 'model'}
-        records = [self._store.record(frame) | origin for frame in frames]
+        records = list(map(self._store.record, frames))
 
         def copy_images() -> None:
             for frame, record in zip(frames, records, strict=True):

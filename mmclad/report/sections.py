@@ -22,11 +22,11 @@ from mmclad.gate.clearance import lineage
 from mmclad.gate.sentences import headline, verdict_notes
 from mmclad.gate.verdict import Verdict, read_verdict
 from mmclad.report.history import History
-from mmclad.report.tables import caption, entered_challenge, rules_text, shown_figures
+from mmclad.report.tables import caption, entered_challenge, rules_text, shown_figures, taught_notes, taught_table
 from mmclad.report.verdicts import verdict_tables
 from mmclad.runs.folder import RunFolder
 from mmclad.runs.frame_store import FrameStore, Record
-from mmclad.runs.results import read_gallery, read_points
+from mmclad.runs.results import read_gallery, read_points, read_taught
 from mmclad.runs.run import FinishedRun
 
 WIDTH = 520
@@ -299,6 +299,11 @@ def sections(run: FinishedRun, has_domains: bool) -> dict[str, Any]:
         domains=domain_sections(run) if has_domains and run.is_detection else [],
         gallery=read_gallery(folder),
         gate=gate_section(verdict, [headline(verdict, rows[-1])]) if (verdict := read_verdict(run)) else None,
+        taught=[
+            dict(summary, row=name, table=taught_table(summary), notes=taught_notes(summary))
+            for row, name in enumerate(rows)
+            for summary in read_taught(folder, row)
+        ],
         is_update=run.is_update,
         history=History.of(lineage(run)) if run.is_update else None,
     )

@@ -1,13 +1,14 @@
 """Plain-text tables for the terminal."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
 from rich.cells import cell_len
 
 from mmclad.config.names import METRIC_NAMES, normalize_name
 from mmclad.datasets.holdout import ENOUGH
-from mmclad.errors import printable
+from mmclad.errors import listing, printable
 from mmclad.evaluation.bootstrap import Difference
 from mmclad.evaluation.summary import FIGURES, STABILITY_FIGURES
 from mmclad.results import Cell, Differences
@@ -170,3 +171,28 @@ def differences_text(differences: Differences) -> str:
         counts = ', '.join(f'{count} of {name}' for name, count in images.items())
         lines.append(printable(f'The images that both were scored on, with the same labels: {counts}.'))
     return '\n'.join(lines)
+
+
+def taught_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[Cell]]]:
+    """The header and rows that say who labelled each class, and how well."""
+    header = ['class', 'labelled by', 'threshold', 'precision', 'recall', 'boxes', 'doubtful']
+    rows = []
+    for name, figures in summary['per_class'].items():
+        names = ' + '.join(PurePosixPath(model).name for model in figures['labelled_by']) or 'nobody'
+        rows.append([name, names, f'{figures["threshold"]:.2f}', *(figures[key] for key in header[3:])])
+    return header, rows
+
+
+def taught_notes(summary: Mapping[str, Any]) -> list[str]:
+    """What that table's figures rest on."""
+    unmeasured = [name for name, figures in summary['per_class'].items() if figures['precision'] is None]
+    advice = 'Give labelled images to try the teachers on, with --check-data.'
+    if len(unmeasured) == len(summary['per_class']):
+        return [f'The thresholds are unmeasured, since there are no labelled images to go by. {advice}']
+    notes = [
+        'A score is the chance that its box is right. That, precision and recall were measured on labelled images, so '
+        'expect less on footage that is unlike those.'
+    ]
+    if unmeasured:
+        notes.append(f'The thresholds of {listing(unmeasured)} are unmeasured, as those images have too few. {advice}')
+    return notes

@@ -31,7 +31,7 @@ _PARTIAL = re.compile(rf'\..+\.\d+{re.escape(PARTIAL_SUFFIX)}')
 # What a run may write before its first checkpoint.
 _WORK = re.compile(
     r'(memory|check)/images/[0-9a-f]{32}(\.\w+)?|memory/memory\.json|(continuous|gallery)\.json|models/after-\d+\.pth'
-    r'|(check|predictions)/(after|domain|learned|trained|truth|unlabelled-test)(-\d+(-on-\d+)?)?\.(json|npz)'
+    r'|(check|predictions)/(after|domain|learned|taught|trained|truth|unlabelled-test)(-\d+(-on-\d+)?)?\.(json|npz)'
 )
 _LOCK_START = re.compile(rb'process \d+ on ')
 _LOG_START = re.compile(rb'[\d-]+ [\d:,]+ DEBUG (.*mmclad|[^\n]*\Z)')  # a full disk may cut the line short
@@ -108,6 +108,15 @@ class RunFolder:
         """The predictions for a test file that has no labels."""
         return self.predictions / f'unlabelled-test-{number}.json'
 
+    def taught_file(self, row: int) -> Path:
+        """The labels that teachers made for a row."""
+        return self.predictions / f'taught-{row}.json'
+
+    @property
+    def teacher_labels(self) -> Path:
+        """The folder that an update's teachers write. It is there before the run is."""
+        return self.path / 'labels'
+
     def task_model(self, row: int) -> Path:
         """The weights after a row."""
         return self.path / 'models' / f'after-{row}.pth'
@@ -146,8 +155,7 @@ class RunFolder:
             lock.truncate(0)
             lock.write(f'process {os.getpid()} on {socket.gethostname()}')
             lock.flush()
-            if self.has_progress and not resume:
-                raise InputError(f'{self.path} already holds a run. Go on with --resume, or choose another --work-dir.')
+            self.check_may_start(resume)
             if self.has_record:
                 self._remove_leftovers()
             try:
@@ -156,6 +164,11 @@ class RunFolder:
                 if is_new and not self._record.is_file():
                     shutil.rmtree(self.path, ignore_errors=True)
                 raise
+
+    def check_may_start(self, resume: bool) -> None:
+        """Refuse to start afresh where that would lose work."""
+        if self.has_progress and not resume:
+            raise InputError(f'{self.path} already holds a run. Go on with --resume, or choose another --work-dir.')
 
     def check_is_ours(self) -> None:
         """Refuse a folder that is no run, and has a file of the user's where a run would write."""

@@ -15,6 +15,7 @@ from mmclad.errors import InputError, listing
 from mmclad.files import atomic_writer, check_format, read_json, sha256, write_json
 
 MEMORY_FORMAT = 1
+ORIGIN = 'origin'  # only the record of an image that a model labelled has this key
 _DIGITS = 32
 _NAME = re.compile(rf'[0-9a-f]{{{_DIGITS}}}(\.[^/\\]*)?')
 
@@ -68,6 +69,7 @@ class FrameStore:
             boxes=frame.boxes.tolist(),
             classes=[self._classes[label] for label in frame.labels],
             crowd=frame.crowd.tolist(),
+            **({ORIGIN: 'model'} if frame.is_model_labelled else {}),
         )
 
     def check_record(self, frame: Frame) -> Record:
@@ -114,6 +116,7 @@ class FrameStore:
             labels=np.array([self._classes.index(name) for name in record['classes']], np.int64),
             crowd=np.array(record['crowd'], bool),
             stated_areas=np.array(record['areas'], np.float64) if 'areas' in record else None,
+            is_model_labelled=ORIGIN in record,
         )
 
     def check(self, records: Sequence[Record]) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 
 from mmclad.config.schema import EvaluationSpec, ScenarioSpec, normalize_name
 from mmclad.datasets.formats.coco import coco_table, to_coco
-from mmclad.datasets.frames import FrameTable
+from mmclad.datasets.formats.records import read_outline
+from mmclad.datasets.frames import Frame, FrameTable
 from mmclad.datasets.pictures import close_up
 from mmclad.datasets.scenario import Split
 from mmclad.errors import InputError
@@ -23,6 +24,7 @@ from mmclad.runs.folder import RESULTS_FORMAT, RunFolder
 
 _PACKAGES = ('mmclad', 'torch', 'torchvision', 'mmengine', 'mmcv', 'mmdet', 'numpy')
 CONTINUOUS_FORMAT = 1
+TAUGHT_FORMAT = 1
 TRUTH_FORMAT = 2
 GALLERY_FORMAT = 1
 _SHOWN = 24
@@ -141,3 +143,20 @@ def read_gallery(folder: RunFolder) -> dict[str, Any] | None:
     content = read_json(folder.gallery)
     check_format(content, GALLERY_FORMAT, folder.gallery)
     return content
+
+
+def write_taught(
+    folder: RunFolder, row: int, frames: Sequence[Frame], classes: Sequence[str], summaries: Sequence[Mapping[str, Any]]
+) -> None:
+    """Store the teachers' labels that a row trained on, with what ``label`` said of each folder of them."""
+    content = to_coco(frames, classes, range(1, len(classes) + 1))
+    write_json(folder.taught_file(row), dict(format=TAUGHT_FORMAT, summaries=summaries, **content))
+
+
+def read_taught(folder: RunFolder, row: int) -> list[dict[str, Any]]:
+    """Those summaries. A row that no teacher taught has none."""
+    if not (path := folder.taught_file(row)).is_file():
+        return []
+    content = read_outline(path)
+    check_format(content, TAUGHT_FORMAT, path)
+    return content['summaries']

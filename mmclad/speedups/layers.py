@@ -15,6 +15,7 @@ from mmdet.models.backbones.swin import WindowMSA
 from mmdet.models.layers import ResLayer
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.mkldnn import to_mkldnn
 
 _FOLDABLE = {nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d, nn.AvgPool2d}
 _CONTAINERS = {nn.Sequential, ResLayer, BasicBlock, Bottleneck}
@@ -136,20 +137,56 @@ class FoldingResNet(ResNet):
             self._folded.pop(index, None)
         if learns or not all(map(_is_plain, stage.modules())):
             return None
-        versions = [
-            mark
-            for tensor in stage.state_dict(keep_vars=True).values()
-            for mark in (tensor._version, tensor.data_ptr())
-        ]
+        versions = _versions(stage)
         if index not in self._folded or self._folded[index][0] != versions:
             self._folded[index] = versions, folded_copy(stage)
         return self._folded[index][1]
 
 
+class FoldingDetrBackbone(nn.Module):
+    """The backbone of ``transformers``' DETR, which runs a folded copy of its ResNet while that is not learning."""
+
+    model: Any
+    _folded: tuple[list[int], nn.Module] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(super().__getstate__(), _folded=None)  # tensors in oneDNN's layout cannot be copied
+
+    def train(self, mode: bool = True) -> 'FoldingDetrBackbone':
+        self._folded = None
+        super().train(mode)
+        return self
+
+    def forward(self, pixel_values: Tensor, pixel_mask: Tensor) -> Any:
+        is_watched = any(part._forward_hooks or part._forward_pre_hooks for part in self.model.modules())
+        learns = torch.is_grad_enabled() and _has_trainable(self.model)
+        if is_watched or learns or torch.is_autocast_enabled('cpu'):
+            return super().forward(pixel_values, pixel_mask)
+        if not self._folded or self._folded[0] != _versions(self.model):
+            # In oneDNN's own layout, neither the weights nor the maps are rearranged for each convolution.
+            self._folded = _versions(self.model), to_mkldnn(folded_copy(self.model, torch.contiguous_format))
+        maps = [level.to_dense() for level in self._folded[1](pixel_values.to_mkldnn())]
+        return [(level, shrunk_mask(pixel_mask, level)) for level in maps]
+
+
+def shrunk_mask(mask: Tensor, maps: Tensor) -> Tensor:
+    """The masks of a batch's images, at the size of these maps."""
+    return functional.interpolate(mask[None].float(), size=maps.shape[-2:])[0].bool()
+
+
 @torch.no_grad()
-def folded_copy(module: nn.Module) -> nn.Module:
-    """A frozen copy with channels last, in which each BatchNorm is folded into the convolution before it."""
-    return fuse_conv_bn(copy.deepcopy(module)).requires_grad_(False).to(memory_format=torch.channels_last)
+def folded_copy(module: nn.Module, layout: torch.memory_format = torch.channels_last) -> nn.Module:
+    """A frozen copy in which each BatchNorm is folded into the convolution before it."""
+    module = copy.deepcopy(module)
+    for name, norm in list(module.named_modules()):
+        if hasattr(norm, 'running_var') and not isinstance(
+            norm, nn.BatchNorm2d
+        ):  # DETR's, which folding would pass over
+            state = norm.state_dict()
+            plain = nn.BatchNorm2d(len(state['weight']), device=state['weight'].device)
+            plain.load_state_dict(state, strict=False)  # they count no batches
+            module.set_submodule(name, plain)
+    return fuse_conv_bn(module).eval().requires_grad_(False).to(memory_format=layout)
 
 
 @contextmanager
@@ -207,6 +244,11 @@ def _taps(start: Tensor, end: Tensor, size: int, bins: int, sampling_ratio: int)
     weights = places.new_zeros(len(start), bins, int(offsets.max()) + 2)
     weights.scatter_add_(2, offsets, shares * (1 - past)).scatter_add_(2, offsets + 1, shares * past)
     return first + torch.arange(weights.shape[2]), weights
+
+
+def _versions(module: nn.Module) -> list[int]:
+    tensors = module.state_dict(keep_vars=True).values()
+    return [mark for tensor in tensors for mark in (tensor._version, tensor.data_ptr())]
 
 
 def _has_trainable(stage: nn.Module) -> bool:

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from mmclad.compat.ops import is_compiled_op
 from mmclad.config.schema import TuningSpec
 from mmclad.speedups.layers import (
+    FoldingDetrBackbone,
     FoldingResNet,
     FusedWindowMSA,
     SummedRoIAlign,
     compile_training,
+    mix_in,
     send_images_ahead,
     swap_forward,
 )
@@ -46,6 +48,8 @@ def tune_model(model: Any, spec: TuningSpec, device: torch.device) -> Any:
     if device.type == 'cpu' and spec.cpu:
         for tuned in (FoldingResNet, SummedRoIAlign):
             swap_forward(model, tuned)
+        if (backbone := getattr(model, 'timm_resnet', None)) and torch.backends.mkldnn.is_available():
+            mix_in(backbone, FoldingDetrBackbone)
         if isinstance(rpn := getattr(model, 'rpn_head', None), RPNHead):
             _suppress_by_level(rpn.test_cfg, (model.train_cfg or {}).get('rpn_proposal'))
     elif is_tuned_gpu:

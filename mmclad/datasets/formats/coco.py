@@ -30,6 +30,7 @@ _SIDES_MODE = '1'
 # What people call the attribute that marks a crowd in CVAT.
 CROWD_ATTRIBUTES = ('iscrowd', 'is_crowd', 'crowd', 'ignore', 'difficult')
 _NO_TRACK = (None, -1)
+TEACHER = 'teacher'  # the `origin` in the `info` of a file that `label` wrote
 
 # Gives the path of each image that a file names.
 Locate = Callable[[Sequence[str]], list[Path]]
@@ -64,6 +65,7 @@ def coco_table(content: Any, path: Path, locate: Locate) -> FrameTable:
     columns = _by_image([_columns(batch, image_places, category_places) for batch in batches])
     bounds = np.searchsorted(columns.owners, np.arange(len(images.records) + 1)).tolist()
     has_tracks = columns.tracks.astype(bool).any()
+    is_taught = _info(content).get('origin') == TEACHER
     frames = [
         Frame(
             id=images.records[index]['id'],
@@ -75,6 +77,7 @@ def coco_table(content: Any, path: Path, locate: Locate) -> FrameTable:
             crowd=columns.crowd[start:end],
             tracks=tuple(filter(None, columns.tracks[start:end])) if has_tracks else (),
             stated_areas=columns.areas[start:end],
+            is_model_labelled=is_taught and bool(columns.is_scored[start:end].any()),
         )
         for index, (start, end) in enumerate(pairwise(bounds))
     ]
@@ -221,8 +224,7 @@ def _value(record: dict[str, Any], key: str) -> Any:
 
 def _name_videos(attributes: Sequence[dict[str, Any]], content: dict[str, Any]) -> None:
     """Give each image the name of its video, which the file has in its ``info`` or in a list of ``videos``."""
-    info = content.get('info')
-    if isinstance(info, dict) and isinstance(video := info.get('video'), str):
+    if isinstance(video := _info(content).get('video'), str):
         for fields in attributes:
             fields.setdefault('video', video)
             if 'file_name' not in fields:
@@ -236,8 +238,12 @@ def _name_videos(attributes: Sequence[dict[str, Any]], content: dict[str, Any]) 
 
 
 def _is_from_label_studio(content: dict[str, Any]) -> bool:
+    return normalize_name(_info(content).get('contributor')) == 'label studio'
+
+
+def _info(content: dict[str, Any]) -> dict[str, Any]:
     info = content.get('info')
-    return isinstance(info, dict) and normalize_name(info.get('contributor')) == 'label studio'
+    return info if isinstance(info, dict) else {}
 
 
 def _displayed_size(image: Path, stated: tuple[int, int] | None) -> tuple[int, int] | None:

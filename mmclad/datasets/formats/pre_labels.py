@@ -1,4 +1,4 @@
-"""Tells a model's boxes from labels: those that have a score, and the pre-labels of ``select`` that nobody reviewed.
+"""Tells a model's boxes from labels: those that have a score, and our own pre-labels that nobody reviewed.
 
 CVAT exports untouched boxes without their scores, so they are known by their coordinates. For that, a copy of each
 selection's boxes is kept in the user's cache, since an export may come back with its own images and other names.
@@ -24,7 +24,7 @@ CVAT_LABELS = 'cvat-labels.json'
 STUDIO_CONFIG = 'label-studio-config.xml'
 STUDIO_TASKS = 'label-studio-tasks.json'
 NAMES = (IMAGES, ANNOTATIONS, CVAT_LABELS, STUDIO_CONFIG, STUDIO_TASKS)
-DESCRIPTION = 'Pre-labels by mmclad select'
+DESCRIPTION = 'Pre-labels by mmclad'  # which goes on with the command's name
 _REMEMBERED_SELECTIONS = 20
 # In pixels. Most exports round to a hundredth. Pascal VOC's has whole pixels, which only a name can tell from chance.
 _SAME = 0.06
@@ -33,6 +33,12 @@ _SAME_IF_NAMED_ALIKE = 1.01
 
 def check_labels(table: FrameTable, path: Path, is_reviewed: bool) -> list[str]:
     """Refuse predictions and boxes that seem misplaced. Give the table's warnings, each with the file's name."""
+    if table.scored_boxes and any(frame.is_model_labelled for frame in table.frames):
+        raise InputError(
+            f"{path} holds a teacher's labels, which never count as the truth. To learn from them, give their folder "
+            'to mmclad update as --unlabelled. Frames that a person has corrected come back as the export of a '
+            'labelling tool.'
+        )
     if table.scored_boxes and not is_reviewed:
         raise InputError(
             f"{path} holds a detector's predictions, and not labels: {table.scored_boxes} of its boxes have a score. "
@@ -71,7 +77,7 @@ def without_tool_files(files: Sequence[Path]) -> list[Path]:
 
 
 def is_pre_labels(file: Path) -> bool:
-    """Whether a file is the COCO JSON of ``select``, and nobody has taken its scores out."""
+    """Whether a file is the COCO JSON of ``select`` or ``label``, and nobody has taken its scores out."""
     if file.name != ANNOTATIONS or not file.is_file() or DESCRIPTION.encode() not in first_bytes(file, 200):
         return False
     content = read_bytes(file, MAX_JSON_BYTES)
@@ -96,7 +102,7 @@ def _check_reviewed(table: FrameTable, path: Path) -> None:
     """Refuse an export that only repeats pre-labels."""
     if (untouched := _untouched(table)) and len(untouched) == sum(bool(len(frame.boxes)) for frame in table.frames):
         raise InputError(
-            f'Every box in {path} is still the pre-label that the model drew for mmclad select, so nobody seems to '
+            f'Every box in {path} is still the pre-label that a model drew for mmclad, so nobody seems to '
             'have reviewed them. Correct them in the labelling tool, save, and export again. If a person has checked '
             'them all, add --reviewed or set scenario.reviewed.'
         )
@@ -112,7 +118,9 @@ def _selections(frames: Sequence[Frame]) -> Iterator[FrameTable]:
     beside = [folder / ANNOTATIONS for frame in frames[:1] for folder in frame.path.absolute().parents[1:3]]
     for file in (*filter(is_pre_labels, beside), *_copies().glob('*.json')):
         with suppress(InputError):  # another selection may just have replaced it
-            yield read_coco(file)
+            table = read_coco(file)
+            # `label --data` also writes frames that have only a person's boxes.
+            yield replace(table, frames=[frame for frame in table.frames if frame.is_model_labelled] or table.frames)
 
 
 def _untouched(table: FrameTable) -> list[Frame]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any, Literal
@@ -40,7 +41,7 @@ class HubDetector(BaseDetector):
     All that is particular to these detectors is here. Other code asks any detector for the members below, and
     takes one that lacks them for MMDetection's own: ``recorder_type``, ``export_names``, ``export_files``,
     ``adopt_weights``, ``find_boxes``, ``float32_layers``, ``frozen_parts``, ``encoder_name``, ``has_softmax_queries``,
-    ``can_cache`` and ``use_cache``.
+    ``timm_resnet``, ``can_cache`` and ``use_cache``.
 
     Args:
         architecture: The keys of its ``config.json`` that shape the network.
@@ -98,6 +99,15 @@ class HubDetector(BaseDetector):
         """The layers that give positions, for which bfloat16 is too coarse."""
         modules = self.network.named_modules()
         return [layer for name, layer in modules if isinstance(layer, nn.Linear) and 'bbox' in name]
+
+    @property
+    def timm_resnet(self) -> nn.Module | None:
+        """DETR's backbone, if that is one of timm's plain ResNets, whose norms can be folded."""
+        config = self.network.config
+        is_plain = config.model_type == 'detr' and re.fullmatch(
+            r'resnet\d+', getattr(config.backbone_config, 'backbone', '')
+        )
+        return self.network.model.backbone if is_plain else None
 
     def init_weights(self) -> None:
         """``transformers`` has drawn the weights. Its first sigmoid scores are too high where classes are few."""

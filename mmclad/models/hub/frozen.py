@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from mmclad.speedups.layers import folded_copy
+from mmclad.speedups.layers import folded_copy, shrunk_mask
 
 # Gives the tensor that is kept under a key, and calls the function only if there is none yet.
 Cache = Callable[[str, Callable[[], Tensor]], Tensor]
@@ -42,7 +41,7 @@ class FrozenFeatures:
 
         model = self._model
         maps = self(inputs, mask)
-        answers: dict[Any, Any] = {model.backbone: [(maps, _shrunk(mask, maps))]}
+        answers: dict[Any, Any] = {model.backbone: [(maps, shrunk_mask(mask, maps))]}
         if self._with_encoder:  # the model then reads only the size of the backbone's map
             answers[model.input_projection] = maps
             answers[model.encoder] = BaseModelOutput(last_hidden_state=maps.flatten(2).mT.contiguous())
@@ -67,7 +66,7 @@ class FrozenFeatures:
             if not self._with_encoder:
                 return maps.to(self._dtype).contiguous()
             maps = model.input_projection.forward(maps).float()
-            mask = _shrunk(mask, maps)
+            mask = shrunk_mask(mask, maps)
             places = model.position_embedding(shape=maps.shape, device=maps.device, dtype=maps.dtype, mask=mask)
             # Not through `__call__`: an adapter after the encoder must not get into what is kept.
             tokens = model.encoder.forward(
@@ -80,11 +79,10 @@ class FrozenFeatures:
     @cached_property
     def _backbone(self) -> nn.Module:
         """A copy in the frozen type with channels last, and with the norms of a ResNet folded into its convolutions."""
-        backbone = copy.deepcopy(self._model.backbone.model)
+        backbone = self._model.backbone.model
         config = self._model.config.backbone_config
-        if re.fullmatch(r'resnet\d*', getattr(config, 'backbone', config.model_type)):
-            _use_plain_norms(backbone)
-            backbone = folded_copy(backbone)
+        is_resnet = re.fullmatch(r'resnet\d*', getattr(config, 'backbone', config.model_type))
+        backbone = folded_copy(backbone) if is_resnet else copy.deepcopy(backbone)
         return backbone.eval().to(self._dtype, memory_format=torch.channels_last)
 
     @cached_property
@@ -101,17 +99,3 @@ class FrozenFeatures:
             for tensor in module.state_dict().values():
                 digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()
-
-
-def _use_plain_norms(backbone: nn.Module) -> None:
-    """DETR has frozen norms of a type of its own, which folding would pass over."""
-    for name, norm in list(backbone.named_modules()):
-        if hasattr(norm, 'running_var'):
-            state = norm.state_dict()
-            plain = nn.BatchNorm2d(len(state['weight']), device=state['weight'].device)
-            plain.load_state_dict(state, strict=False)  # they count no batches
-            backbone.set_submodule(name, plain)
-
-
-def _shrunk(mask: Tensor, maps: Tensor) -> Tensor:
-    return functional.interpolate(mask[None].float(), size=maps.shape[-2:])[0].bool()
