@@ -7,6 +7,7 @@ Each function imports its job when it is called, so that torch is loaded only if
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import wraps
 from importlib import import_module
@@ -157,7 +158,7 @@ def train(
 
         graph = _path(class_graph) if class_graph else None
         experiment = fine_tuning_experiment(source, labels, graph, keys, Machine.here(launcher), resume, sides)
-    elif '://' in source or (portable_path(source) / 'model.safetensors').is_file():
+    elif _is_public(source):
         raise InputError(f'{source} is a model, so give the labels to train it on with --data.')
     elif class_graph or name or val_data or labels.describes_labels:
         raise InputError('A config names its data itself. The data flags and --class-graph need a MODEL and --data.')
@@ -225,22 +226,36 @@ def update(
     cfg_options: Options | None = None,
     **reading: Unpack[Reading],
 ) -> 'Run':
-    """Teach a finished run one more domain. The new run's ``gate`` says what it kept, on the first rank."""
+    """Teach a finished run one more domain, or public weights more classes. The ``gate`` says what was kept."""
     from mmclad.deploy.gating import run_update
     from mmclad.deploy.update import update_experiment
 
-    parent = load_run(run)
-    parent.check_is_detection()
     footage = _texts(unlabelled)
+    seconds = _every(every)
     teachers = _models(teacher)
     names = [os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__ for model in teachers]
     labels = _labels(data, name, val_data, data_root, reading).with_corrections(footage)
     keys = _config_keys(cfg_options, work_dir, seed, amp, limit, no_images)
-    supplied = _by_domain(check_data, parent.domains, '--check-data')
     added = [] if add_classes is True else (None if add_classes in (None, False) else _texts(add_classes))
-    experiment = update_experiment(parent, labels, supplied, added, keys, footage, _every(every), launcher, names)
     options = _gate_options(max_drop, max_precision_drop, max_recall_drop, thresholds, force)
-    run_update(parent, experiment, options, launcher, resume, teachers)
+    with ExitStack() as stack:
+        if _is_public(source := os.fspath(run)):
+            if added is None or not data or teachers:
+                raise InputError(
+                    f'{source} is no run, so it takes --data with --add-classes, and no --teacher. To fine-tune it on '
+                    'your classes alone, use mmclad train.'
+                )
+            from mmclad.deploy.public_parent import PublicParent
+
+            public = PublicParent(source, labels, _by_domain(check_data, ['base'], '--check-data'), footage)
+            parent = stack.enter_context(public.as_run(added, seconds, keys, launcher, resume))
+            experiment = update_experiment(parent, public.data, public.check_data, added, keys, launcher=launcher)
+        else:
+            parent = load_run(run)
+            parent.check_is_detection()
+            supplied = _by_domain(check_data, parent.domains, '--check-data')
+            experiment = update_experiment(parent, labels, supplied, added, keys, footage, seconds, launcher, names)
+        run_update(parent, experiment, options, launcher, resume, teachers)
     return load_run(work_dir)
 
 
@@ -659,6 +674,10 @@ def _text(path: AnyPath | None) -> str | None:
 def _texts(paths: Any) -> list[str]:
     """One counts as a list of one."""
     return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def _is_public(source: str) -> bool:
+    return '://' in source or (portable_path(source) / 'model.safetensors').is_file()
 
 
 def _models(models: Models) -> list[Model]:

@@ -69,7 +69,9 @@ def run_import(**keywords: Any) -> None:
 
 def declare_update(parser: ArgumentParser) -> None:
     """The arguments of ``update``."""
-    parser.add_argument('run', metavar='RUN', help='a run folder, which is not changed')
+    parser.add_argument(
+        'run', metavar='RUN|MODEL', help=f'a run folder, which is not changed; or, with --add-classes, {_MODEL_HELP}'
+    )
     flags.add_data_flags(parser)
     flags.add_list(parser, '--unlabelled', 'FOOTAGE', f'to learn from: {flags.FOOTAGE_HELP}, or one that label wrote')
     flags.add_teacher(parser, 'stronger models that label that footage first')

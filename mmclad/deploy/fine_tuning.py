@@ -30,6 +30,10 @@ logger = logging.getLogger(__name__)
 # Images are scaled until the median object's side has this many pixels, within the two bounds below.
 _OBJECT_SIDE = 32
 _LEAST_OF_TESTED_SIZE = 0.6  # DETR trains on shortest sides from 480, and is tested at 800
+# A branch reads maps from this stride up, or from half of it if the median object spans fewer cells than these.
+_BRANCH_STRIDE = 16
+_LEAST_CELLS = 3
+_BRANCH_RATE = 60  # times the rate of weights that are trained already
 _FLIP = dict(type='RandomFlip', prob=0.5)
 _NEW_CLASSES = PACKAGED_CONFIGS / '_base_' / 'public_new_classes.py'
 
@@ -102,6 +106,47 @@ def learn_new_classes(config: ConfigDict, images: int, machine: Machine) -> None
         # Small batches give more steps. Images pass one by one, so that none is padded and each is found in the cache.
         config.train_dataloader.batch_size = _batch_size(2, machine)
         config.optim_wrapper.accumulative_counts = config.train_dataloader.batch_size // machine.processes
+
+
+def learn_in_branches(config: ConfigDict, known: int, machine: Machine) -> None:
+    """Set an update's config up for a model whose later classes have branches, and give any new classes one.
+
+    The model keeps its input size, since its boxes would change with that.
+    """
+    scenario = Scenario(ScenarioSpec.model_validate(config.scenario.to_dict()))
+    frames = scenario.splits('train')[0].frames
+    present = {method.type: method for method in config.methods}
+    groups = list(present.pop('Branches', {}).get('groups', ()))
+    if known < len(scenario.classes):
+        is_small = _median_side(frames, config.test_pipeline, known) < _LEAST_CELLS * _BRANCH_STRIDE
+        groups.append(dict(first_label=known, stride=_BRANCH_STRIDE // 2 if is_small else _BRANCH_STRIDE))
+    added = ['PseudoLabels', *([] if machine.has_gpu else ['FeatureCache'])]
+    config.methods = [*(method for method in config.methods if method.type != 'Branches')]
+    config.methods += [ConfigDict(type=name) for name in added if name not in present]
+    config.methods += [ConfigDict(type='Branches', groups=groups)]
+    config.optim_wrapper.paramwise_cfg.custom_keys['branches'] = dict(lr_mult=_BRANCH_RATE)
+
+    labelled = scenario.spec.labels_of(scenario.tasks[0])
+    if known < len(scenario.classes) or min(labelled) >= groups[0]['first_label']:
+        images_to_see, most_epochs = (20_000, 60) if machine.has_gpu else (2200, 60)
+    else:
+        images_to_see, most_epochs = (100_000, 12) if machine.has_gpu else (1000, 4)
+    config.train_cfg = dict(max_epochs=min(math.ceil(images_to_see / len(frames)), most_epochs) if frames else 1)
+    # Images pass one by one, so that none is padded and each is found in the cache.
+    config.train_dataloader.batch_size = _batch_size(2, machine)
+    config.optim_wrapper.accumulative_counts = config.train_dataloader.batch_size // machine.processes
+
+
+def _median_side(frames: Sequence[Frame], pipeline: Sequence[ConfigDict], first_label: int) -> float:
+    """That of the objects of the later classes, in the model's input."""
+    scale = next(step.scale for step in pipeline if step.get('scale'))
+    sides = [
+        np.sqrt(frame.boxes[frame.labels >= first_label, 2:].prod(1))
+        * min(max(scale) / max(frame.size), min(scale) / min(frame.size))
+        for frame in frames
+        if frame.size
+    ]
+    return float(np.median(np.concatenate([*sides, [0]])))
 
 
 def _batch_size(least: int, machine: Machine) -> int:

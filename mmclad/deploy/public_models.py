@@ -61,7 +61,7 @@ class PublicModel:
     @property
     def trained_classes(self) -> list[str]:
         """Its classes, without the rows that only fill the gaps in COCO's numbering."""
-        return trained_classes(self.classes)
+        return trained_classes(distinct_names(self.classes))
 
 
 class PublicDetector(TorchModel):
@@ -70,7 +70,7 @@ class PublicDetector(TorchModel):
     def __init__(self, name: str, config: ConfigDict, classes: Sequence[str]) -> None:
         """``config`` has the ``model``, its weights in ``load_from``, and the ``test_pipeline``."""
         self.name = name
-        self.classes = _distinct(classes)
+        self.classes = distinct_names(classes)
         self._config = read_config(BASE)
         self._config.update(config, methods=[], load_from_classes=self.classes, train_pipeline=config.test_pipeline)
         self._config.update(train_cfg=dict(max_epochs=1), train_dataloader=dict(batch_size=1))
@@ -115,8 +115,8 @@ def trained_classes(classes: Sequence[str]) -> list[str]:
     return [name for label, name in enumerate(classes) if not (is_like_coco and label in _COCO_GAPS)]
 
 
-def _distinct(classes: Sequence[str]) -> list[str]:
-    """COCO's models call each unused row "N/A"."""
+def distinct_names(classes: Sequence[str]) -> list[str]:
+    """The names, with a number after any that is used twice. COCO's models may call each unused row "N/A"."""
     uses = Counter(map(normalize_name, classes))
     return [name if uses[normalize_name(name)] == 1 else f'{name} ({label})' for label, name in enumerate(classes)]
 

@@ -38,6 +38,8 @@ def choose_thresholds(
     run: FinishedRun, model: Model, rule: ThresholdRule, on_check_sets: Mapping[str, Predicted] | None = None
 ) -> ChosenThresholds:
     """Those of a run, whose detector is ``model``. ``on_check_sets`` saves the pass over those domains."""
+    if not any(check.is_labelled for check in run.check_sets):
+        return ChosenThresholds(str(rule), dict.fromkeys(run.classes), [])
     held_out, notes = _held_out(run, model, on_check_sets or {})
     chosen = thresholds_on(held_out, run.classes, run.evaluation, rule)
     return replace(chosen, notes=[*notes, *chosen.notes])

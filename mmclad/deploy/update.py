@@ -54,10 +54,14 @@ def update_experiment(
     for key in ('joint', 'limit', 'first_task_from', 'imported', 'gate'):
         config.pop(key, None)
     config.parent = str(parent.path.absolute())
-    if add_classes is None:
-        config.scenario = data.scenario(scenario.classes, scenario.class_map)
+    has_branches = (
+        bool(earlier.settings.imported and earlier.settings.public_model) or config.model.type == 'BranchedDetector'
+    )
+    if add_classes is not None or (has_branches and data.data):
+        config.scenario = scenario_with_new_classes(data, scenario, add_classes)
     else:
-        config.scenario = _scenario_with_new_classes(data, scenario, add_classes)
+        config.scenario = data.scenario(scenario.classes, scenario.class_map)
+    if add_classes is not None and not has_branches:
         config.methods = _with_new_class_methods(config.methods, config.model, RunFolder(options['work_dir']))
     if unlabelled:
         config.scenario.tasks[0].unlabelled = data.footage(unlabelled, every)
@@ -68,8 +72,8 @@ def update_experiment(
     classes = list(config.scenario.classes)
     config.scenario.origin = scenario.origin and scenario.origin.removesuffix(_AND_NEW) + _AND_NEW
     config.train_cfg = _later_length(earlier.settings.train_cfg)
-    if add_classes is not None and config.get('public_model'):
-        _fit_to_new_classes(config, data, RunFolder(options['work_dir']), launcher)
+    if has_branches or (add_classes is not None and config.get('public_model')):
+        _fit_public_model(config, data, len(scenario.classes), has_branches, RunFolder(options['work_dir']), launcher)
     config.evaluation.split = 'val'
     config.check.data = {name: data.as_setting(path) for name, path in check_data.items()}
     config.visualizer.vis_backends = inherited_trackers(config.visualizer.vis_backends)
@@ -87,16 +91,20 @@ def _later_length(spec: TrainSpec) -> dict[str, int]:
     return {'max_iters' if spec.max_iters else 'max_epochs': next(filter(None, reversed(spec.lengths)))}
 
 
-def _fit_to_new_classes(config: ConfigDict, data: Labels, update: RunFolder, launcher: str | None) -> None:
+def _fit_public_model(
+    config: ConfigDict, data: Labels, known: int, has_branches: bool, update: RunFolder, launcher: str | None
+) -> None:
     """The recipe for known classes cannot learn a new one. A stopped update keeps what it began with."""
-    from mmclad.deploy.fine_tuning import Machine, learn_new_classes
+    from mmclad.deploy.fine_tuning import Machine, learn_in_branches, learn_new_classes
 
-    if not update.has_progress:
+    if update.has_progress:
+        begun = update.read_experiment(builds=False).config
+        chosen = ['model', 'train_pipeline', 'train_cfg', 'train_dataloader', 'optim_wrapper', 'param_scheduler']
+        config.update({key: begun[key] for key in chosen + ['methods'] * has_branches})
+    elif has_branches:
+        learn_in_branches(config, known, Machine.here(launcher))
+    else:
         learn_new_classes(config, len(data.as_written()[0].frames), Machine.here(launcher))
-        return
-    begun = update.read_experiment(builds=False).config
-    chosen = ('model', 'train_pipeline', 'train_cfg', 'train_dataloader', 'optim_wrapper', 'param_scheduler')
-    config.update({key: begun[key] for key in chosen})
 
 
 def _with_unlabelled_methods(methods: Sequence[ConfigDict]) -> list[ConfigDict]:
@@ -136,8 +144,13 @@ def _with_new_class_methods(methods: Sequence[ConfigDict], model: ConfigDict, up
     return sorted(methods, key=lambda method: method.type == 'NewRows')
 
 
-def _scenario_with_new_classes(data: Labels, earlier: ScenarioSpec, names: Sequence[str]) -> dict[str, Any]:
-    """The scenario of an update that adds the classes ``names``, or else every unknown class that the labels have."""
+def scenario_with_new_classes(data: Labels, earlier: ScenarioSpec, names: Sequence[str] | None) -> dict[str, Any]:
+    """The scenario of an update in which only the classes that have a box count as labelled.
+
+    It adds the classes ``names``. An empty list stands for every unknown class that the labels have, and None for none.
+    """
+    adds_classes = names is not None
+    names = names or ()
     boxed = data.boxed_classes()
     file = data.path
     if not set(map(normalize_name, names)) <= set(map(normalize_name, boxed)):
@@ -160,10 +173,13 @@ def _scenario_with_new_classes(data: Labels, earlier: ScenarioSpec, names: Seque
     added = {
         normalize_name(name): name.strip() for name in names or labelled.values() if normalize_name(name) not in known
     }
-    if not added:
+    if not adds_classes:
+        added = {}
+    elif added:
+        logger.info('Adding the classes %s.', listing(added.values(), 100))
+    else:
         raise InputError(f'{file} has no class that the model lacks. Leave out --add-classes.')
-    logger.info('Adding the classes %s.', listing(added.values(), 100))
 
     scenario = data.scenario([*earlier.classes, *added.values()], inherited)
-    scenario['tasks'][0]['classes'] = [name for name in scenario['classes'] if normalize_name(name) in labelled]
+    scenario['tasks'][0]['classes'] = [name for name in scenario['classes'] if normalize_name(name) in labelled] or None
     return scenario

@@ -83,6 +83,7 @@ class DetectionPlan(Plan):
     """Trains a scenario's tasks in turn. A resumed run does not open the files of those that it has finished."""
 
     parent: FinishedRun | None = None  # the run that an update starts from, whose model is its first row
+    is_trained = False  # whether its first row is the first model as it comes, and so has no stage
     known: int = 1  # how many of the scored splits the first row has learned
     class_counts: list[int]  # for each row, how many of the classes the model has
     labelled: list[list[int]]  # for each row, the labels that its training images have

@@ -112,8 +112,9 @@ class DetectionTrainer(Trainer[DetectionPlan]):
         self.scorer.inference.try_out(self.model, self.scorer.frames[0])
 
     def train_tasks(self) -> None:
-        if self.plan.parent and self.task == 0:
-            self.call_hook('inherit', self.plan.parent)
+        if self.plan.is_trained and self.task == 0:
+            if self.plan.parent:
+                self.call_hook('inherit', self.plan.parent)
             self.score_row()
         for stage in self.plan.stages:
             self.stage = stage

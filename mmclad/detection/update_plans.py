@@ -1,4 +1,4 @@
-"""The plans of an import and of an update, and the choice among all plans."""
+"""The plans of an import, of public weights and of an update, and the choice among all plans."""
 
 import logging
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from mmengine.model import BaseModule
 
 from mmclad.boxes import Boxes
@@ -13,6 +14,7 @@ from mmclad.config.schema import EvaluationSpec, Settings, TaskSpec, normalize_n
 from mmclad.datasets.checks import check_boxes, check_images
 from mmclad.datasets.formats.coco import read_coco
 from mmclad.datasets.frames import Frame
+from mmclad.datasets.holdout import spread
 from mmclad.datasets.near_duplicates import Fingerprints, without_near_duplicates
 from mmclad.datasets.samplers import TrainingData
 from mmclad.datasets.scenario import Split
@@ -27,7 +29,7 @@ from mmclad.files import write_json
 from mmclad.memory.policies import blend
 from mmclad.models.building import ModelBuilder
 from mmclad.runs.check_data import check_sets_with_images
-from mmclad.runs.check_sets import CheckImage, CheckSet, Provenance, write_check_set, write_trained
+from mmclad.runs.check_sets import CheckImage, CheckSet, Provenance, Trained, write_check_set, write_trained
 from mmclad.runs.frame_store import Contents
 from mmclad.runs.run import FinishedRun
 
@@ -41,7 +43,7 @@ def plan_kind(settings: Settings) -> type[DetectionPlan]:
     if settings.parent:
         return UpdatePlan
     if settings.imported:
-        return ImportPlan
+        return PublicPlan if settings.public_model else ImportPlan
     return JointPlan if settings.joint else DetectionPlan
 
 
@@ -101,10 +103,36 @@ class ImportPlan(DeployedPlan):
         return [replace(stage, steps=0) for stage in super()._stages(splits, first_task)]
 
 
+class PublicPlan(DeployedPlan):
+    """Public weights as they are. Their old data is unknown, so their boxes in some footage are what they know."""
+
+    is_trained = True
+
+    def keep_check_sets(self, row: int, detect: Detect, ranks: Ranks) -> None:
+        frames = self._check.frames
+        check = replace(self._check, images=list(map(CheckImage, frames, detect(frames))))
+        ranks.on_main(partial(write_trained, self._folder, 0, Trained(Fingerprints.of([]), is_whole=False)))
+        ranks.on_main(partial(self._keep_check_set, 0, check))
+
+    def _arrange(self, first_row: int) -> None:
+        (task,) = self.scenario.tasks
+        frames = spread(self._footage(task, 0, []), self._settings.check.size)
+        images = [CheckImage(frame.only(np.zeros(len(frame.boxes), bool))) for frame in frames]
+        self._check = CheckSet(task.name, images, Provenance([]))
+        self.rows = [task.name]
+        self.class_counts = [len(self.scenario.classes)]
+        self.labelled = [[]]
+        self.stages = []
+        self.spec = self._settings.evaluation
+        self.scored = [self._check.as_split(self._folder, len(self.scenario.classes))]
+        self.only_predicted = []
+
+
 class UpdatePlan(DeployedPlan):
     """Takes the parent's weights and methods on to one more domain, or to more footage of one that it has."""
 
     parent: FinishedRun
+    is_trained = True
     _is_doubtful = False  # whether the held-out frames may have been trained on all the same
 
     def weight_sources(self, builder: ModelBuilder) -> list[str]:

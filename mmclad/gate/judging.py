@@ -68,6 +68,8 @@ def judge(
     """
     cuts = [chosen.classes if chosen else {} for chosen in (own_thresholds or thresholds, thresholds)]
     unchecked = unchecked_labels(evidence, len(classes))
+    boxes = box_counts([frame for part in evidence for frame in part.frames], len(classes)).sum(0)
+    unlabelled = set(np.flatnonzero(boxes == 0).tolist())
     lines: list[GateLine] = []
     slice_lines: list[GateLine] = []
     tight_lines: list[GateLine] = []
@@ -76,7 +78,7 @@ def judge(
     kept_lines: list[GateLine] = []
     for part in evidence:
         measurer = _Measurer(part, classes, spec, limits)
-        kept_lines += measurer.kept_lines(unchecked, *cuts)
+        kept_lines += measurer.kept_lines(unchecked, unlabelled, *cuts)
         if not part.is_labelled or part.footage == MEMORY:
             continue
         at_thresholds = list(measurer.threshold_lines(thresholds.classes)) if thresholds else []
@@ -174,8 +176,13 @@ class _Measurer:
             by_model.append(f1_score(*self._precision_and_recall(matcher.match(Slice()), self._cuts(thresholds))))
         return [line for line in self._class_lines(F1, Slice(), by_model, self._cuts(own)) if line.boxes]
 
-    def kept_lines(self, unchecked: Sequence[int], own: Thresholds, parents: Thresholds) -> list[GateLine]:
-        """How many of the earlier models' confident boxes are still found, for the classes that labels cannot judge."""
+    def kept_lines(
+        self, unchecked: Sequence[int], unlabelled: set[int], own: Thresholds, parents: Thresholds
+    ) -> list[GateLine]:
+        """How many of the earlier models' confident boxes are still found, for the classes that labels cannot judge.
+
+        In an old domain without labels, a class that is ``unlabelled`` everywhere gets a line even if it has no box.
+        """
         evidence = self._evidence
         boxes = box_counts(evidence.frames, len(self._classes)).sum(0)
         labels = [label for label in unchecked if evidence.footage != NEW or boxes[label] < FEWEST_BOXES]
@@ -198,7 +205,7 @@ class _Measurer:
             shares = [
                 share if total[0, 0] >= least else share * np.nan for share, total in zip(shares, totals, strict=True)
             ]
-            if most or not name:
+            if most or not name or (None in subjects and columns[0] in unlabelled):
                 pairs = [(share * 0 + 100, share) for share in shares]
                 lines.append(self._line(_Subject(KEPT, name, most, Slice()), pairs))
         return lines

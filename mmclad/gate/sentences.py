@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from mmclad.datasets.holdout import ENOUGH
 from mmclad.errors import listing
-from mmclad.gate.evidence import NEW
+from mmclad.gate.evidence import NEW, OLD
+from mmclad.gate.limits import KEPT
 from mmclad.gate.review import Review
 from mmclad.gate.verdict import BETTER, UNCHANGED, WORSE, GateLine, Verdict
 
@@ -23,6 +24,10 @@ _RESERVATIONS: dict[str, tuple[str, Callable[[GateLine], str]]] = dict(
     not_measured=(
         'Not measured, since no check image has a box of them: {}.',
         lambda line: line.label or 'any class',
+    ),
+    never_found=(
+        'Not guarded, since the old model never finds these in the check images: {}.',
+        lambda line: line.name or 'any class',
     ),
     too_few_boxes=(
         f'Too few boxes to judge (under {ENOUGH}): {{}}.',
@@ -112,7 +117,7 @@ def verdict_notes(verdict: Verdict) -> list[str]:
         notes.append(
             f'The new model dropped these classes, which are not judged: {", ".join(verdict.dropped_classes)}.'
         )
-    for kind, lines in verdict.reservations.items():
+    for kind, lines in _noted(verdict).items():
         sentence, label = _RESERVATIONS[kind]
         notes += [sentence.format(_by_place(lines, label))] if lines else []
     if verdict.is_update and (verdict.reservations['not_measured'] or verdict.reservations['without_labels']):
@@ -131,6 +136,16 @@ def verdict_notes(verdict: Verdict) -> list[str]:
         subjects = dict.fromkeys(subject for earlier in refusals for subject in earlier['failed'])
         notes.append(f'With other limits or check images, this model failed before, for: {", ".join(subjects)}.')
     return notes
+
+
+def _noted(verdict: Verdict) -> dict[str, list[GateLine]]:
+    """The reservations by sentence. A class that only kept boxes can guard is named once, and not in each domain."""
+    lines = verdict.reservations
+    by_boxes = {line.name for line in verdict.kept_lines if line.name and line.footage == OLD}
+    unmeasured = [line for line in lines['not_measured'] if line.measure != KEPT]
+    lines['never_found'] = [line for line in lines['not_measured'] if line.measure == KEPT]
+    lines['not_measured'] = [line for line in unmeasured if line.footage != NEW or line.name not in by_boxes]
+    return {kind: lines[kind] for kind in _RESERVATIONS}
 
 
 def _by_place(lines: Sequence[GateLine], label: Callable[[GateLine], str]) -> str:

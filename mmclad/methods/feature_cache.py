@@ -42,7 +42,7 @@ class FeatureCache(Method):
     def setup(self) -> None:
         if not getattr(self.run.detector, 'can_cache', False):
             raise InputError(
-                "It needs DETR as a HubDetector with frozen='backbone' or 'encoder'. Leave it out of methods."
+                "It needs DETR as a HubDetector with frozen='backbone' or 'encoder', or Branches. Leave it out."
             )
         # Features say much of an image, so --no-images forbids them too.
         self._store = FeatureStore(self._folder, self._gigabytes) if self.run.keeps_images else None

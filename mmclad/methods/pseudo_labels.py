@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Annotated, Any
 
 import numpy as np
@@ -49,7 +50,11 @@ class PseudoLabels(Method):
         self._found: list[tuple[Tensor, Tensor]] = []  # boxes and labels for each frame that has labels
 
     def start_task(self, task: Task) -> None:
-        if not (unlabelled := [label for label in range(task.old_classes) if label not in task.labelled]):
+        unlabelled = [label for label in range(task.old_classes) if label not in task.labelled]
+        if groups_of := getattr(self.run.detector, 'learning_groups', None):  # a part that is frozen cannot forget
+            learning = set(chain(*groups_of(task.labelled, task.new_classes)))
+            unlabelled = [label for label in unlabelled if label in learning]
+        if not unlabelled:
             return
         frames = _with_labels(task.frames)
         for frame, found in zip(frames, task.detect(frames), strict=True):

@@ -35,7 +35,7 @@ class AdaptedDetector(BaseDetector):
     """
 
     def __new__(cls, detector: str | None = None, **arguments: Any) -> 'AdaptedDetector':
-        return object.__new__(_mixed_into(MMDET_MODELS.get(detector)) if detector else cls)
+        return object.__new__(mixed_into(cls, MMDET_MODELS.get(detector)) if detector else cls)
 
     def __init__(self, detector: str, adapters: list[dict[str, Any]], **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -163,8 +163,9 @@ def _unpadded(image: Tensor) -> Tensor:
 
 
 @cache
-def _mixed_into(detector: type[BaseDetector]) -> type[AdaptedDetector]:
-    return type(detector.__name__, (AdaptedDetector, detector), {})
+def mixed_into(addition: Any, detector: Any) -> Any:
+    """A type of detector with the methods of ``addition`` before its own."""
+    return type(detector.__name__, (addition, detector), {})
 
 
 def _adapt(adapter: nn.Module, layer: nn.Module, module: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> Any:

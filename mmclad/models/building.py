@@ -112,7 +112,7 @@ def grown_model(builder: ModelBuilder, detector: nn.Module, known: int) -> BaseM
         for key in new.keys() & old.keys()
         if new[key].shape != old[key].shape
     }
-    load_detector(model, Weights('The model', old, classes[:known]), classes, rows)
+    load_detector(model, Weights('The model', new | old, classes[:known]), classes, rows)  # a new branch starts afresh
     for key in (key for key in rows if len(new[key]) == len(classes) + 1):
         # Under a softmax, a random row would lower every old class's score. A weak copy of the background's does not.
         new[key][known:-1] = new[key][-1] + (math.log(_NEW_CLASS_PRIOR) if key.endswith('bias') else 0)

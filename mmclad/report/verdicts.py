@@ -72,7 +72,9 @@ def verdict_tables(verdict: Verdict) -> list[VerdictTable]:
         VerdictTable([], _HEADER, _rows(scored, verdict.reservations['unguarded_falls'])),
         _review_table(verdict),
         VerdictTable(['Boxes that fit worse than before: AP at an IoU of 0.75.'], _HEADER, _rows(loose)),
-        VerdictTable([kept_caption], _HEADER, _rows(verdict.kept_lines)),
+        VerdictTable(
+            [kept_caption], _HEADER, _rows([line for line in verdict.kept_lines if line.boxes or not line.name])
+        ),
         VerdictTable(_threshold_caption(verdict), _THRESHOLD_HEADER, _threshold_rows(verdict)),
         VerdictTable(['As each would ship: F1 at its own thresholds.'], _SHIPPING_HEADER, _shipping_rows(verdict)),
     ]

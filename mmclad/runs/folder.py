@@ -117,6 +117,11 @@ class RunFolder:
         """The folder that an update's teachers write. It is there before the run is."""
         return self.path / 'labels'
 
+    @property
+    def public_parent(self) -> Path:
+        """The run that is made of the public weights which an update starts from."""
+        return self.path / 'parent'
+
     def task_model(self, row: int) -> Path:
         """The weights after a row."""
         return self.path / 'models' / f'after-{row}.pth'

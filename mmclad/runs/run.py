@@ -71,7 +71,7 @@ class FinishedRun:
         if not self.record.parent:
             return None
         stored = portable_path(str(self.settings.parent))
-        for path in (stored, self.path.resolve().parent / stored.name):
+        for path in (stored, self.path.resolve().parent / stored.name, self.folder.public_parent):
             with suppress(InputError, OSError):  # the folder may be gone, or hold another run by now
                 parent = FinishedRun(path)
                 if parent.record.id == self.record.parent:

@@ -72,6 +72,7 @@ def test_pseudo_labels_are_the_confident_boxes_of_unlabelled_old_classes():
         strict=True,
     )
     method, found = PseudoLabels(), [Boxes.from_xywh(boxes, scores, labels)]
+    method.run = SimpleNamespace(detector=None)
     frames = [frame.only(np.array([False])), frame]  # the first has nothing new to teach
     method.start_task(SimpleNamespace(name='', frames=frames, old_classes=2, labelled=[1, 2], detect=lambda _: found))
     (labelled,) = method.training_data(TrainingData(frames)).frames

@@ -79,13 +79,14 @@ def label_sets(path: Path) -> list[LabelSet]:
     """The labels in a file or folder, a set for each split."""
     if not path.exists():
         raise InputError(f'{path} does not exist.')
-    if path.is_dir() or is_archive(path):
-        found = _in_folder(path if path.is_dir() else unpacked(path))
-    else:
-        found = _in_file(path)
-    if not found:
+    if not (found := _in_path(path)):
         raise InputError(f'{path} has no labels in a format that is known. {_ADVICE}')
     return one_set_a_split(found)
+
+
+def has_labels(path: Path) -> bool:
+    """Whether a file or folder holds labels, and is not just footage."""
+    return bool(_in_path(path))
 
 
 def data_files(folder: Path) -> list[Path]:
@@ -194,6 +195,12 @@ def _said_of(table: FrameTable, path: Path) -> FrameTable:
     """The table with the name of its file in its messages, which otherwise go under the name of the split's first."""
     warnings = [f'In {path}: {warning}' for warning in table.warnings]
     return replace(table, warnings=warnings, doubts=[f'In {path}: {doubt}' for doubt in table.doubts])
+
+
+def _in_path(path: Path) -> list[LabelSet]:
+    if path.is_dir() or is_archive(path):
+        return _in_folder(path if path.is_dir() else unpacked(path))
+    return _in_file(path)
 
 
 def _in_file(path: Path) -> list[LabelSet]:

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 import torchvision
-from mmdet.models import SingleRoIExtractor
+from mmdet.models import GFLHead, SingleRoIExtractor
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mmclad.errors import InputError, listing
 from mmclad.models.adapted_detector import MOST_CHANNELS, THUMBNAIL, AdaptedDetector
 from mmclad.models.adapters import LowRankAdapter, OffsetAdapter
+from mmclad.models.branched_detector import BranchedDetector
 from mmclad.models.expanding_rcnn import ExpandingRCNN, appearance
 from mmclad.models.outputs import roi_stages
 
@@ -38,6 +39,19 @@ def check_supported(detector: Any) -> None:
 
 def find_boxes(detector: Any, inputs: Tensor, shape: Shape) -> Found:
     """A fixed number of boxes, the surest first. Rows that hold none have the score ``NO_BOX``."""
+    if not isinstance(detector, BranchedDetector):
+        return _own_boxes(detector, inputs, shape)
+    with detector.keeping_maps(inputs) as maps:
+        parts = [_own_boxes(detector, inputs, shape)]
+    for branch in detector.branches:
+        boxes, scores, labels = _dense(branch.head, branch(maps), shape)
+        parts.append((boxes, scores, labels + branch.labels.start))
+    boxes, scores, labels = map(torch.cat, zip(*parts, strict=True))
+    scores, order = scores.topk(len(scores))
+    return boxes[order], scores, labels[order]
+
+
+def _own_boxes(detector: Any, inputs: Tensor, shape: Shape) -> Found:
     if hasattr(detector, 'find_boxes'):
         boxes, scores, labels = detector.find_boxes(inputs, [shape])[0]
         return boxes, scores.masked_fill(scores < detector.score_thr, NO_BOX), labels
@@ -60,7 +74,7 @@ def _rcnn(detector: Any, maps: tuple[Tensor, ...], shape: Shape) -> Found:
 
 
 def _dense(head: Any, maps: tuple[Tensor, ...], shape: Shape, is_rpn: bool = False) -> Found:
-    """RetinaNet's boxes, or an RPN's. NMS takes each class apart for the one, and each level for the other."""
+    """A dense head's boxes, or an RPN's. NMS takes each class apart for the one, and each level for the other."""
     config = head.test_cfg
     by_level = list(_candidates(head, maps, shape))
     boxes, scores, groups = map(torch.cat, zip(*by_level, strict=True))
@@ -80,13 +94,18 @@ def _candidates(head: Any, maps: tuple[Tensor, ...], shape: Shape) -> Iterator[F
     all_logits, all_deltas = head(maps)
     sizes = [tuple(map(int, logits.shape[2:])) for logits in all_logits]
     all_anchors = head.prior_generator.grid_priors(sizes, device='cpu')
-    for logits, deltas, anchors in zip(all_logits, all_deltas, all_anchors, strict=True):
+    strides = head.prior_generator.strides
+    for logits, deltas, anchors, (stride, _) in zip(all_logits, all_deltas, all_anchors, strides, strict=True):
         logits = logits.permute(0, 2, 3, 1).reshape(-1, head.cls_out_channels)
         scores = (logits.sigmoid() if head.use_sigmoid_cls else logits.softmax(1)[:, :-1]).flatten()
         scores, pairs = scores.topk(_at_most(head.test_cfg.get('nms_pre', -1), len(scores)))
         places = pairs // head.num_classes
-        deltas = deltas.permute(0, 2, 3, 1).reshape(-1, 4)
-        yield _decoded(head.bbox_coder, anchors[places], deltas[places], shape)[:, 0], scores, pairs % head.num_classes
+        priors = anchors[places]
+        deltas = deltas.permute(0, 2, 3, 1).reshape(len(anchors), -1)[places]
+        if isinstance(head, GFLHead):  # it gives a distribution over each side's distance from the anchor's centre
+            priors = head.anchor_center(priors)
+            deltas = head.integral(deltas) * stride
+        yield _decoded(head.bbox_coder, priors, deltas, shape)[:, 0], scores, pairs % head.num_classes
 
 
 def _decoded(coder: Any, priors: Tensor, deltas: Tensor, shape: Shape) -> Tensor:

@@ -41,7 +41,7 @@ class HubDetector(BaseDetector):
     All that is particular to these detectors is here. Other code asks any detector for the members below, and
     takes one that lacks them for MMDetection's own: ``recorder_type``, ``export_names``, ``export_files``,
     ``adopt_weights``, ``find_boxes``, ``float32_layers``, ``frozen_parts``, ``encoder_name``, ``has_softmax_queries``,
-    ``timm_resnet``, ``can_cache`` and ``use_cache``.
+    ``timm_resnet``, ``map_source``, ``maps_of``, ``can_cache`` and ``use_cache``.
 
     Args:
         architecture: The keys of its ``config.json`` that shape the network.
@@ -108,6 +108,19 @@ class HubDetector(BaseDetector):
             r'resnet\d+', getattr(config.backbone_config, 'backbone', '')
         )
         return self.network.model.backbone if is_plain else None
+
+    @property
+    def map_source(self) -> nn.Module:
+        """The module whose output has the backbone's maps. All of YOLOS's transformer is its backbone."""
+        return self.network.get_submodule(self.family.backbone) if self.family.takes_mask else self.network.base_model
+
+    def maps_of(self, output: Any, inputs: Tensor) -> list[Tensor]:
+        """The maps in what that module gave for these images."""
+        if self.family.takes_mask:
+            return [level for level, _ in output]
+        config = self.network.config
+        patches = output[0][:, 1 : -config.num_detection_tokens].mT
+        return [patches.unflatten(2, [int(side) // config.patch_size for side in inputs.shape[2:]])]
 
     def init_weights(self) -> None:
         """``transformers`` has drawn the weights. Its first sigmoid scores are too high where classes are few."""

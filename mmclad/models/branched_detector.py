@@ -1,0 +1,233 @@
+"""Any detector, with a small dense head on its frozen backbone for each group of classes that it learned later."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property, partial
+from typing import Any
+
+import torch
+from mmdet.models import FPN, BaseDetector, GFLHead
+from mmdet.registry import MODELS as MMDET_MODELS
+from mmdet.structures import DetDataSample
+from mmengine.config import ConfigDict
+from mmengine.structures import InstanceData
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mmclad.config.experiment import set_num_classes
+from mmclad.models.adapted_detector import mixed_into
+from mmclad.models.hub.frozen import Cache
+from mmclad.registry import MODELS
+
+_PROBE_SIDE = 128
+_COARSEST_STRIDE = 64
+_DROPOUT = 0.2  # of the backbone's channels. Their maps are the same in every epoch, and would be learned by heart
+_NORM = dict(type='GN', num_groups=8)
+
+
+class Branch(nn.Module):
+    """A narrow FPN and a head of GFL (Li et al., 2020). A dense head learns a class in fewer steps than a decoder."""
+
+    def __init__(self, maps: Sequence[Tensor], labels: range, stride: int = 16, width: int = 64) -> None:
+        """``maps`` are the backbone's for a probe. It takes those from ``stride`` up, or else the last."""
+        super().__init__()
+        self.labels = labels
+        by_stride = {2 ** round(math.log2(_PROBE_SIDE / level.shape[2])): at for at, level in enumerate(maps)}
+        strides = sorted(step for step in by_stride if step >= stride) or [max(by_stride)]
+        self.levels = [by_stride[step] for step in strides]
+        while strides[-1] < _COARSEST_STRIDE:
+            strides.append(2 * strides[-1])
+        self.neck = FPN([maps[level].shape[1] for level in self.levels], width, len(strides), norm_cfg=_NORM)
+        self.head = GFLHead(
+            len(labels),
+            width,
+            feat_channels=width,
+            stacked_convs=2,
+            norm_cfg=_NORM,
+            anchor_generator=dict(type='AnchorGenerator', ratios=[1.0], scales=[5], strides=strides),
+            loss_cls=dict(type='QualityFocalLoss', use_sigmoid=True),
+            loss_bbox=dict(type='GIoULoss', loss_weight=2.0),
+            train_cfg=ConfigDict(
+                assigner=dict(type='ATSSAssigner', topk=9, ignore_iof_thr=0.5), allowed_border=-1, pos_weight=-1
+            ),
+            test_cfg=ConfigDict(
+                nms_pre=300, min_bbox_size=0, score_thr=0.02, nms=dict(type='nms', iou_threshold=0.5), max_per_img=100
+            ),
+        )
+
+    def init_weights(self) -> None:
+        """MMEngine calls this, and does not look further into a plain module."""
+        self.neck.init_weights()
+        self.head.init_weights()
+
+    def forward(self, maps: Any) -> tuple[Tensor, ...]:
+        """The head's input, from the backbone's maps by level."""
+        return self.neck([functional.dropout2d(maps[level], _DROPOUT, self.training) for level in self.levels])
+
+
+@MODELS.register_module()
+class BranchedDetector(BaseDetector):
+    """A detector of the type ``detector``, with a ``Branch`` for each group of later classes. Weights keep their names.
+
+    A branch only reads the backbone, which never learns. So adding one leaves every earlier box as it was.
+
+    Args:
+        branches: ``num_classes`` counts all classes. Each of its ``groups`` has the ``first_label`` of a branch, and
+            any further arguments for it.
+    """
+
+    def __new__(cls, detector: str | None = None, **arguments: Any) -> 'BranchedDetector':
+        return object.__new__(mixed_into(cls, MMDET_MODELS.get(detector)) if detector else cls)
+
+    def __init__(self, detector: str, branches: dict[str, Any], **arguments: Any) -> None:
+        classes = branches['num_classes']
+        groups = [dict(group) for group in branches['groups'] if group['first_label'] < classes]
+        bounds = [*(group.pop('first_label') for group in groups), classes]
+        set_num_classes(arguments, bounds[0])
+        arguments.pop('frozen', None)  # a Hub detector would then skip the maps that a branch reads
+        super().__init__(**arguments)
+        self.own_labels = range(bounds[0])
+        self._map_source.requires_grad_(False)
+        self._map_source.eval()
+        self._can_learn = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+        maps = self._maps(torch.zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE))
+        self.branches = nn.ModuleList(
+            Branch(maps, range(*bounds[at : at + 2]), **group) for at, group in enumerate(groups)
+        )
+        self.can_cache = True
+        self.use_cache(None)
+        self._learning = [self.own_labels, *(branch.labels for branch in self._branches)]
+
+    def use_cache(self, cache: Cache | None) -> None:
+        """Keep the backbone's maps of each training image in this cache."""
+        self._cache = cache
+        self._features = None
+        vars(self).pop('_backbone_hash', None)
+
+    def init_weights(self) -> None:
+        super().init_weights()
+        for branch in self._branches:
+            branch.init_weights()
+
+    def learning_groups(self, labelled: Sequence[int], new_classes: int) -> list[range]:
+        """The groups of labels that a task teaches: only the newest if it brings classes, or else all that it has."""
+        groups = [self.own_labels, *(branch.labels for branch in self._branches)]
+        return groups[-1:] if new_classes else [group for group in groups if set(group) & set(labelled)]
+
+    def let_learn(self, groups: Sequence[range]) -> None:
+        """Freeze all but the parts that find these groups of labels."""
+        self._learning = list(groups)
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(name in self._can_learn and self.own_labels in groups)
+        for branch in self._branches:
+            branch.requires_grad_(branch.labels in groups)
+
+    def train(self, mode: bool = True) -> 'BranchedDetector':
+        super().train(mode and self.own_labels in self._learning)
+        self.training = mode
+        self._map_source.eval()
+        for branch in self._branches:
+            branch.train(mode and branch.labels in self._learning)
+        return self
+
+    def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Any]:
+        losses = {}
+        if self.own_labels in self._learning:
+            losses |= _loss_of_group(super().loss, batch_inputs, batch_data_samples, self.own_labels)
+        for number, branch in enumerate(self._branches):
+            if branch.labels in self._learning:
+                terms = _loss_of_group(
+                    partial(self._branch_loss, branch), batch_inputs, batch_data_samples, branch.labels
+                )
+                losses |= {f'branch{number}.{name}': term for name, term in terms.items()}
+        return losses
+
+    def predict(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample], rescale: bool = True) -> list[Any]:
+        with self.keeping_maps(batch_inputs) as maps:
+            samples = super().predict(batch_inputs, batch_data_samples, rescale=rescale)
+        for branch in self._branches:
+            for sample, found in zip(samples, branch.head.predict(branch(maps), samples, rescale), strict=True):
+                found.labels = found.labels + branch.labels.start
+                parts = (sample.pred_instances, found)
+                joined = {key: torch.cat([part[key] for part in parts]) for key in ('bboxes', 'scores', 'labels')}
+                sample.pred_instances = InstanceData(**joined)[joined['scores'].argsort(descending=True, stable=True)]
+        return samples
+
+    @contextmanager
+    def keeping_maps(self, inputs: Tensor) -> Iterator[list[Tensor]]:
+        """Fills a list with the backbone's maps, when that runs on these images within the block."""
+        maps: list[Tensor] = []
+
+        def note(module: nn.Module, arguments: Any, output: Any) -> None:
+            maps[:] = self.maps_of(output, inputs) if hasattr(self, 'maps_of') else output
+
+        with self._map_source.register_forward_hook(note):
+            yield maps
+
+    @property
+    def _branches(self) -> list[Branch]:
+        return list(self._modules.get('branches') or ())
+
+    @property
+    def _map_source(self) -> nn.Module:
+        return getattr(self, 'map_source', self.backbone)
+
+    @torch.no_grad()
+    def _maps(self, inputs: Tensor) -> list[Tensor]:
+        with self.keeping_maps(inputs) as maps:
+            self.backbone(inputs)
+        return maps
+
+    def _branch_loss(self, branch: Branch, inputs: Tensor, samples: list[DetDataSample]) -> dict[str, Any]:
+        by_image = [self._training_maps(image[None], branch.levels) for image in inputs]
+        maps = {level: torch.cat(rows).float() for level, *rows in zip(branch.levels, *by_image, strict=True)}
+        return branch.head.loss(branch(maps), samples)
+
+    def _training_maps(self, image: Tensor, levels: Sequence[int]) -> list[Tensor]:
+        """In bfloat16, which halves the cache. Without a cache they are rounded alike, so that it changes no result."""
+        maps = cache(partial(self._maps, image))
+
+        def rounded(level: int) -> Tensor:
+            return maps()[level].to(torch.bfloat16).contiguous()
+
+        if self._cache is None:
+            return list(map(rounded, levels))
+        key = hashlib.sha256(f'{self._backbone_hash} {image.device.type} {image.shape}'.encode())
+        key.update(f'{torch.is_autocast_enabled(image.device.type)}'.encode() + image.cpu().float().numpy().tobytes())
+        return [self._cache(f'{key.hexdigest()}-{level}', partial(rounded, level)).to(image.device) for level in levels]
+
+    @cached_property
+    def _backbone_hash(self) -> str:
+        digest = hashlib.sha256(repr(self._map_source).encode())
+        for tensor in self._map_source.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def _loss_of_group(
+    loss: Callable[[Tensor, list[DetDataSample]], dict[str, Any]],
+    inputs: Tensor,
+    samples: Sequence[DetDataSample],
+    labels: range,
+) -> dict[str, Any]:
+    """A part's losses, on the boxes of its labels. A remembered image without any may never have been searched."""
+    own = []
+    for sample in samples:
+        objects = sample.gt_instances
+        objects = objects[(objects.labels >= labels.start) & (objects.labels < labels.stop)]
+        objects.labels = objects.labels - labels.start
+        own.append(_with_objects(sample, objects))
+    teaching = [at for at, sample in enumerate(own) if len(sample.gt_instances) or not sample.get('replayed')]
+    # Even so, all ranks must make the same calls, and each weight needs a gradient.
+    rows = teaching or [0]
+    terms = loss(inputs[rows], [own[row] for row in rows])
+    share = len(teaching) / len(samples)
+    return {name: share * (sum(term) if isinstance(term, list) else term) for name, term in terms.items()}
+
+
+def _with_objects(sample: DetDataSample, objects: InstanceData) -> DetDataSample:
+    copy = sample.new()
+    copy.gt_instances = objects
+    return copy
