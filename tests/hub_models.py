@@ -73,3 +73,67 @@ def their_detections(folder, image, **options):
     order, corner = found['scores'].argsort(descending=True, stable=True), torch.tensor(image.shape[1::-1] * 2)
     names = [model.config.id2label[label] for label in found['labels'][order].tolist()]
     return found['boxes'][order].clamp(min=0).minimum(corner), found['scores'][order], names
+
+
+def save_open_vocabulary_model(kind, folder):
+    torch.manual_seed(0)
+    small = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    if kind == 'grounding-dino':
+        # It tells the parts of a prompt by BERT's numbers for [CLS], [SEP] and the full stop.
+        special = {
+            0: '[PAD]',
+            100: '[UNK]',
+            101: '[CLS]',
+            102: '[SEP]',
+            103: '[MASK]',
+            1012: '.',
+            5: 'car',
+            6: 'traffic',
+            7: 'cone',
+        }
+        tokenizer = transformers.BertTokenizer({special.get(id_, f'[unused{id_}]'): id_ for id_ in range(1030)})
+        backbone = dict(
+            model_type='swin', embed_dim=8, depths=[1, 1], num_heads=[1, 1], window_size=2, out_indices=[1, 2]
+        )
+        text = dict(small, model_type='bert', vocab_size=1030)
+        parts = dict(_DECODER, **_ENCODER, backbone_config=backbone, text_config=text, num_feature_levels=2)
+        config = transformers.GroundingDinoConfig(**parts)
+        images = transformers.GroundingDinoImageProcessor(size=dict(shortest_edge=64, longest_edge=96))
+        processor = transformers.GroundingDinoProcessor(images, tokenizer)
+    else:
+        letters = [letter + end for end in ('', '</w>') for letter in 'abcdefghijklmnopqrstuvwxyz']
+        words = {word: id_ for id_, word in enumerate(['!', *letters, '<|startoftext|>', '<|endoftext|>'])}
+        tokenizer = transformers.CLIPTokenizer(words, [], pad_token='!', model_max_length=32)
+        text = dict(small, vocab_size=len(words), max_position_embeddings=32)
+        vision = dict(small, image_size=64, patch_size=16)
+        config = transformers.CONFIG_MAPPING[kind](text_config=text, vision_config=vision, projection_dim=32)
+        name = dict(owlvit='OwlViT', owlv2='Owlv2')[kind]
+        images = getattr(transformers, f'{name}ImageProcessor')(size=dict(height=64, width=64))
+        processor = getattr(transformers, f'{name}Processor')(images, tokenizer)
+    model = transformers.AutoModelForZeroShotObjectDetection.from_config(config)
+    with torch.no_grad():
+        for weight in model.parameters():  # or the scores would all be 0 or 1
+            weight.normal_(std=0.1)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def their_prompted_detections(folder, image, names):
+    """As ``their_detections``, with labels. Grounding DINO's is that of the word which a box scores highest on."""
+    model = transformers.AutoModelForZeroShotObjectDetection.from_pretrained(folder, use_kernels=False).eval()
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    is_dino = model.config.model_type == 'grounding-dino'
+    inputs = processor(
+        images=image, text=[names if is_dino else [f'a photo of a {name}' for name in names]], return_tensors='pt'
+    )
+    with torch.no_grad():
+        outputs = model(**inputs)
+    if is_dino:
+        words = processor.tokenizer.convert_ids_to_tokens(inputs.input_ids[0])
+        owners = [next((label for label, name in enumerate(names) if word in name.split()), None) for word in words]
+        outputs.logits[..., [at for at, owner in enumerate(owners) if owner is None]] = -torch.inf
+    (found,) = processor.post_process_grounded_object_detection(outputs, threshold=-1, target_sizes=[image.shape[:2]])
+    labels = [owners[at] for at in outputs.logits[0].argmax(1)] if is_dino else found['labels'].tolist()
+    order, corner = found['scores'].argsort(descending=True, stable=True), torch.tensor(image.shape[1::-1] * 2)
+    return found['boxes'][order].clamp(min=0).minimum(corner), found['scores'][order], [labels[at] for at in order]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from mmclad.boxes import Boxes
+from mmclad.config.options import entries
 from mmclad.deploy.models import Model, pixels_of
 from mmclad.engine.distributed import Ranks
 from mmclad.errors import InputError, as_input_error
@@ -30,8 +31,10 @@ class OpenVocabularyModel(Model):
         """``source`` is a Hub address or a folder."""
         file = file_beside(source, 'config.json')
         config = read_json(file)
-        if config.get('backbone') and not config.get('backbone_config'):  # transformers would look that name up
-            raise InputError(f'The config of {name} only names its backbone. Save it with transformers 5.')
+        for keys, value in entries(config):
+            is_kernel = str(keys[-1]).endswith('_implementation') and '/' in str(value)
+            if is_kernel or (keys[-1] in ('backbone', 'quantization_config') and value):
+                raise InputError(f'The config of {name} has a {keys[-1]}, for which transformers would fetch more.')
         self.name = name
         self.classes = list(classes)
         self._source = pinned(source, file)
@@ -87,8 +90,7 @@ class OpenVocabularyModel(Model):
             place.update(pretrained_model_name_or_path=address.repository, revision=address.revision)
         with quietly() as transformers, as_input_error(f'Cannot load {self.name}'):
             processor = transformers.AutoProcessor.from_pretrained(**place)
-            # A config may name a kernel to download, so the attention is named here.
             network = transformers.AutoModelForZeroShotObjectDetection.from_pretrained(
-                **place, use_safetensors=True, use_kernels=False, attn_implementation='eager'
+                **place, use_safetensors=True, use_kernels=False
             )
         return network.eval().to(Ranks('none').device), processor

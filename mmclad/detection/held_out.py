@@ -69,7 +69,8 @@ class HoldOutRules:
         """Unlabelled frames to train on, and others by which later updates can tell whether they lose this domain."""
         if footage and not held_out:
             fraction = float(np.clip(settings.check.size / len(footage), *_HELD_FOOTAGE))
-            division = separated(Division(*hold_out(footage, fraction)), 0, fraction, parent.trained.prints)
+            classes = len(settings.scenario.classes)
+            division = separated(Division(*hold_out(footage, fraction)), classes, fraction, parent.trained.prints)
             if not division or not division.train:
                 raise InputError(
                     f'The footage of "{settings.scenario.tasks[0].name}" shows one scene, so none of it can be held '
