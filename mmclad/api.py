@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack
 
 from mmclad.boxes import Boxes, Detector
+from mmclad.config.names import INTERPOLATIONS, Interpolation
 from mmclad.errors import GateFailed, InputError, MmcladError, listing, reporting_full_disk
 from mmclad.files import portable_path
 from mmclad.files.scratch import command_scope
@@ -511,12 +512,12 @@ def inspect(
 
 @_job
 def score(
-    truth: AnyPath, predictions: AnyPath, *, interpolation: Literal['coco', 'voc'] = 'coco', reviewed: bool = False
+    truth: AnyPath, predictions: AnyPath, *, interpolation: Interpolation = 'coco', reviewed: bool = False
 ) -> Scores:
     """Score a COCO file of predictions from any tool."""
     from mmclad.evaluation.prediction_files import score_files
 
-    _check_choice(interpolation, '--interpolation', 'coco', 'voc')
+    _check_choice(interpolation, '--interpolation', *INTERPOLATIONS)
     return Scores(score_files(_path(truth), _path(predictions), interpolation, reviewed))
 
 

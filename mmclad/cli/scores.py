@@ -5,7 +5,7 @@ from typing import Any
 
 from mmclad import api
 from mmclad.cli import flags
-from mmclad.config.names import METRIC_NAMES
+from mmclad.config.names import INTERPOLATIONS, METRIC_NAMES
 from mmclad.errors import listing
 from mmclad.report.tables import differences_text, scores_text, table
 
@@ -44,7 +44,10 @@ def declare_score(parser: ArgumentParser) -> None:
         'predictions', metavar='PRED.json', help='a list of image_id, category_id, bbox and score, or a COCO file'
     )
     parser.add_argument(
-        '--interpolation', choices=('coco', 'voc'), default='coco', help='101-point (default) or all-point AP'
+        '--interpolation',
+        choices=INTERPOLATIONS,
+        default='coco',
+        help="101-point (default), all-point, or VOC07's 11-point AP and matching",
     )
     flags.add_reviewed(parser)
     flags.add_json(parser)

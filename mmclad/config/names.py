@@ -8,7 +8,9 @@ SplitName = Literal['train', 'val', 'test']
 SPLITS: tuple[SplitName, ...] = get_args(SplitName)
 MetricName = Literal['mAP50', 'mAP', 'challenge']
 METRIC_NAMES: tuple[MetricName, ...] = get_args(MetricName)
-Interpolation = Literal['coco', 'voc']
+# How AP is worked out. `voc07` also matches boxes as Pascal VOC does, and the others as COCO does.
+Interpolation = Literal['coco', 'voc', 'voc07']
+INTERPOLATIONS: tuple[Interpolation, ...] = get_args(Interpolation)
 # The CLAD challenge's rule for vehicles; `bus` is BDD100K's name for SODA10M's `Tram`.
 CHALLENGE_IOU = {'car': 0.7, 'truck': 0.7, 'tram': 0.7, 'bus': 0.7}
 # NUL, the soft hyphen, zero-width spaces and joiners, direction marks and the byte order mark.

@@ -92,6 +92,7 @@ class ScenarioSpec(SplitsSpec):
     hold_out: float | None = Field(default=None, gt=0, lt=1)
     drop_empty: bool = False
     keep_empty: bool | None = None  # images without boxes have no objects, however many they are
+    drop_other_images: bool | None = None  # a task trains only on the images that have an object of its classes
     reviewed: bool | None = None  # boxes with a score are labels; unset, it stays out of a run's stored config
     origin: str | None = None
 

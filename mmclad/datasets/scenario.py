@@ -199,6 +199,8 @@ class Scenario:
         if task.classes:
             labels = self.spec.labels_of(task)
             frames = [frame.only(np.isin(frame.labels, labels)) for frame in frames]
+        if name == 'train' and self.spec.drop_other_images:
+            frames = [frame for frame in frames if not frame.crowd.all()]
         ids = category_ids(table, self._labels(table), len(self.classes))
         return Split(task.name, name, ann_file, ids, is_labelled, frames)
 

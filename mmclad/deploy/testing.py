@@ -24,6 +24,7 @@ from mmclad.evaluation.detections import Detections, Predicted, pool_distinct
 from mmclad.evaluation.own_predictions import OwnPredictions
 from mmclad.evaluation.precision import score
 from mmclad.evaluation.slices import SIZE, UNSET, AttributeIndex, parse_keys, slice_scores
+from mmclad.evaluation.summary import CLASS_FIGURES
 from mmclad.logs import ProgressBar
 from mmclad.results import Results
 from mmclad.runs.check_sets import Provenance
@@ -137,7 +138,8 @@ def check_not_labelled_by(model: Model, split: Split, found: Detections) -> None
 
 
 def _as_one_row(earlier: Mapping[str, Any], row: Mapping[str, Any]) -> Results:
-    return Results({**earlier, **row}, extra_rows={}, summary=dict(average=row['summary']['average']))
+    summary = {name: value for name, value in row['summary'].items() if name in ('average', *CLASS_FIGURES)}
+    return Results({**earlier, **row}, extra_rows={}, summary=summary)
 
 
 def _synonyms(model: Model, labels: Labels, split: Any) -> dict[str, str | None]:

@@ -49,7 +49,7 @@ def thresholds_on(
     held_out: Predicted, classes: Sequence[str], spec: EvaluationSpec, rule: ThresholdRule
 ) -> ChosenThresholds:
     """The thresholds that suit what a model found on some labelled images, and what the user must know of them."""
-    matches = match(held_out.frames, held_out.found, iou_thresholds(spec.metric, classes, spec)[:1])
+    matches = match(held_out.frames, held_out.found, iou_thresholds(spec.metric, classes, spec)[:1], spec.interpolation)
     thresholds: Thresholds = dict.fromkeys(classes)
     notes = []
     scarce = []

@@ -18,7 +18,6 @@ from mmclad.runs.trackers import inherited_trackers
 
 logger = logging.getLogger(__name__)
 
-_DISTILLED_HEADS = ('StandardRoIHead', 'CascadeRoIHead')
 _AND_NEW = ', and new data'
 
 
@@ -133,10 +132,10 @@ def without_stored_images(config: ConfigDict) -> None:
 
 def _with_new_class_methods(methods: Sequence[ConfigDict], model: ConfigDict, update: RunFolder) -> list[ConfigDict]:
     """A run's methods with those for new classes. ``NewRows`` and ``ParentLoss`` gained nothing, and are not added."""
-    recipe = read_config(PACKAGED_CONFIGS / '_base_' / 'new_classes.py').methods
+    recipes = read_config(PACKAGED_CONFIGS / '_base_' / 'new_classes.py')
+    head = (model.get('roi_head') or model.get('bbox_head') or {}).get('type')
+    recipe = [*recipes.methods, *(entry.method for entry in recipes.distillation if head in entry.heads)]
     wanted = {method.type for method in recipe} - {method.type for method in methods}
-    if model.get('roi_head', {}).get('type') not in _DISTILLED_HEADS:
-        wanted.discard('Distillation')
     if update.has_progress:  # it goes on as it began
         wanted &= {method.type for method in update.read_experiment(builds=False).config.methods}
     methods = [*methods, *(method for method in recipe if method.type in wanted)]

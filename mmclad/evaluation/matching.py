@@ -1,14 +1,16 @@
-"""Matches detections to ground truth by COCO's rules, for all images at once.
+"""Matches detections to ground truth by COCO's rules or Pascal VOC's, for all images at once.
 
 The matches are kept per detection, which the per-class IoU rule and the bootstrap both need.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from mmclad.config.names import Interpolation
 from mmclad.datasets.frames import BoxColumns, Frame
 from mmclad.evaluation.detections import Detections
 
@@ -49,7 +51,14 @@ class Assignment(NamedTuple):
 class Matcher:
     """Finds which detections overlap which objects once, and then matches them under any thresholds and sizes."""
 
-    def __init__(self, frames: Sequence[Frame], detections: Detections, classes: int, least_iou: float) -> None:
+    def __init__(
+        self,
+        frames: Sequence[Frame],
+        detections: Detections,
+        classes: int,
+        least_iou: float,
+        rules: Interpolation = 'coco',
+    ) -> None:
         self._frames = frames
         self._classes = classes
         self.true_images, self.true_boxes, self.true_labels, self._crowd = BoxColumns.of(frames)
@@ -74,7 +83,8 @@ class Matcher:
         self._ranks = ranks
         true_groups = self.true_images * classes + self.true_labels
         boxes = detections.boxes.take(order[by_group], axis=0)  # group by group, which suits the processor's cache
-        detection, target, iou = overlaps(boxes, groups[by_group], self.true_boxes, true_groups, least_iou, self._crowd)
+        pairs_of = _voc_pairs if rules == 'voc07' else partial(overlaps, crowd=self._crowd)
+        detection, target, iou = pairs_of(boxes, groups[by_group], self.true_boxes, true_groups, least_iou)
         self._pairs = by_group[detection], target, iou
 
     def match(self, thresholds: np.ndarray, areas: AreaRange | None = None) -> list[ClassMatches]:
@@ -140,9 +150,11 @@ class Matcher:
         ]
 
 
-def match(frames: Sequence[Frame], detections: Detections, thresholds: np.ndarray) -> list[ClassMatches]:
+def match(
+    frames: Sequence[Frame], detections: Detections, thresholds: np.ndarray, rules: Interpolation = 'coco'
+) -> list[ClassMatches]:
     """Match each class's detections to its objects. ``thresholds`` has a column of IoU thresholds for each class."""
-    return Matcher(frames, detections, thresholds.shape[1], thresholds.min()).match(thresholds)
+    return Matcher(frames, detections, thresholds.shape[1], thresholds.min(), rules).match(thresholds)
 
 
 def best_scores(frames: Sequence[Frame], detections: Detections, least_iou: float = 0.5) -> np.ndarray:
@@ -191,6 +203,20 @@ def overlaps(
         found.append((detection[close], target[close], iou[close]))
     detection, target, iou = map(np.concatenate, zip(*found, strict=True))
     return detection, target, iou
+
+
+def _voc_pairs(
+    boxes: np.ndarray, groups: np.ndarray, true_boxes: np.ndarray, true_groups: np.ndarray, least: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As ``overlaps``, for Pascal VOC. A box covers its last pixel, and a difficult object is no larger than its box.
+
+    A detection has only the object that it overlaps most, even if that is taken.
+    """
+    pixel = np.array([0, 0, 1, 1])
+    detection, target, iou = overlaps(boxes + pixel, groups, true_boxes + pixel, true_groups, least)
+    order = np.lexsort((-iou, detection))
+    best = order[_places_in_runs(detection[order]) == 0]
+    return detection[best], target[best], iou[best]
 
 
 def _iou(boxes: np.ndarray, true_boxes: np.ndarray, crowd: np.ndarray) -> np.ndarray:

@@ -12,7 +12,8 @@ from mmclad.evaluation.matching import ClassMatches, match
 from mmclad.evaluation.summary import mean_of_defined, to_json
 
 _COCO_IOUS = np.linspace(0.5, 0.95, 10)
-_COCO_RECALLS = np.linspace(0, 1, 101)
+# Pascal VOC's are made as its tools make them, whose 0.3 is a little more than 3 / 10.
+_RECALLS = dict(coco=np.linspace(0, 1, 101), voc07=np.arange(0, 1.01, 0.1))
 
 
 class ScoringRules(Protocol):
@@ -55,7 +56,7 @@ def area_under_curves(
     if interpolation == 'voc':
         area = (np.diff(recall, axis=1, prepend=0) * envelope).sum(axis=1)
     else:
-        reached = np.array([curve.searchsorted(_COCO_RECALLS) for curve in recall])
+        reached = np.array([curve.searchsorted(_RECALLS[interpolation]) for curve in recall])
         area = np.take_along_axis(np.pad(envelope, ((0, 0), (0, 1))), reached, axis=1).mean(axis=1)
     return np.where(objects > 0, 100 * area, np.nan)
 
@@ -69,7 +70,7 @@ def score(
     frames: Sequence[Frame], detections: Detections, classes: Sequence[str], spec: ScoringRules
 ) -> dict[str, Any]:
     """Score detections by every metric, overall and by class. A class without objects is None, and not in the mean."""
-    return scores_of(match(frames, detections, all_thresholds(classes, spec)), classes, spec)
+    return scores_of(match(frames, detections, all_thresholds(classes, spec), spec.interpolation), classes, spec)
 
 
 def scores_of(matches: Sequence[ClassMatches], classes: Sequence[str], spec: ScoringRules) -> dict[str, Any]:

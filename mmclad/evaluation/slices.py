@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmclad.config.names import normalize_name
+from mmclad.config.names import Interpolation, normalize_name
 from mmclad.config.schema import EvaluationSpec
 from mmclad.datasets.frames import Frame, scene_attributes
 from mmclad.datasets.holdout import ENOUGH
@@ -107,9 +107,11 @@ class AttributeIndex:
 class SliceMatcher:
     """One model's matches on any slice of some frames."""
 
-    def __init__(self, predicted: Predicted, index: AttributeIndex, thresholds: np.ndarray) -> None:
+    def __init__(
+        self, predicted: Predicted, index: AttributeIndex, thresholds: np.ndarray, rules: Interpolation = 'coco'
+    ) -> None:
         least_iou = min(thresholds.min(), 0.5)  # the kinds of error are at 0.5, whatever the metric
-        self.matcher = Matcher(predicted.frames, predicted.found, thresholds.shape[1], least_iou)
+        self.matcher = Matcher(predicted.frames, predicted.found, thresholds.shape[1], least_iou, rules)
         self._index = index
         self._of_areas = cache(partial(self.matcher.match, thresholds))
 
@@ -133,7 +135,7 @@ def slice_scores(
 ) -> dict[str, dict[str, Any]]:
     """Every metric on each slice of each key, with its counts."""
     index = AttributeIndex(predicted.frames)
-    matcher = SliceMatcher(predicted, index, all_thresholds(classes, spec))
+    matcher = SliceMatcher(predicted, index, all_thresholds(classes, spec), spec.interpolation)
 
     def scores(part: Slice) -> dict[str, Any]:
         matches = matcher.match(part)

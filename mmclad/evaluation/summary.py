@@ -11,6 +11,7 @@ import numpy as np
 
 FIGURES: tuple[str, ...] = ('average', 'anytime', 'forgetting', 'worst_drop', 'bwt', 'fwt')
 STABILITY_FIGURES = ('lowest', 'area')
+CLASS_FIGURES = ('old_classes', 'new_classes', 'all_classes')
 
 
 def to_json(value: float | np.ndarray) -> float | None:
@@ -55,6 +56,18 @@ def summarise(matrix: np.ndarray, known: int = 1) -> dict[str, np.ndarray]:
 def summary_of(matrix: list[list[float | None]], known: int = 1) -> dict[str, float | None]:
     """The summary figures of one matrix, as ``results.json`` holds them."""
     return {name: to_json(value) for name, value in summarise(np.array(matrix, dtype=float), known).items()}
+
+
+def class_summary(final: np.ndarray) -> dict[str, float | None]:
+    """What papers on new classes print, from the final score of each task (rows) and class (columns).
+
+    The last task's classes are the new ones. There are no such figures unless each task has classes of its own.
+    """
+    is_scored = np.isfinite(final)
+    if len(final) < 2 or not is_scored.any(1).all() or is_scored.sum(0).max() > 1:
+        return {}
+    parts = final[:-1], final[-1], final
+    return {name: to_json(mean_of_defined(part.ravel())) for name, part in zip(CLASS_FIGURES, parts, strict=True)}
 
 
 def summarise_stream(matrix: np.ndarray) -> dict[str, np.ndarray]:

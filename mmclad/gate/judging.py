@@ -7,7 +7,6 @@ update has dozens of lines, and a rare class swings by ten points from one harml
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -139,7 +138,7 @@ class _Measurer:
         self._found = [found for found in (evidence.now, evidence.parent, evidence.learned) if found]
         ious = iou_thresholds(spec.metric, classes, spec)
         predicted = [Predicted(evidence.frames, found) for found in self._found]
-        self._matchers = side_by_side(partial(SliceMatcher, index=self._index, thresholds=ious), predicted)
+        self._matchers = side_by_side(lambda part: SliceMatcher(part, self._index, ious, spec.interpolation), predicted)
 
     def whole_lines(self, part: Slice | None = None) -> list[GateLine]:
         """The mean AP, and then each class's."""

@@ -1,12 +1,15 @@
 """Keeps the detector's outputs near those of a teacher, which runs beside its forward pass."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Annotated, Any
 
+import torch
 from mmdet.models import BaseDetector
-from pydantic import Field, validate_call
+from mmdet.structures.bbox import bbox_overlaps, get_box_tensor
+from mmengine.structures import InstanceData
+from pydantic import Field, NonNegativeInt, TypeAdapter, validate_call
 from torch import Tensor
 
 from mmclad.datasets.samplers import Images
@@ -17,7 +20,10 @@ from mmclad.models.outputs import Outputs, Recorder
 from mmclad.models.weights import cpu_state
 from mmclad.registry import DISTILLATION_LOSSES, METHODS
 
-_PART_NAMES = dict(backbone='a backbone', neck='a neck', rpn='an RPN', roi='a RoI head')
+_PART_NAMES = dict(backbone='a backbone', neck='a neck', rpn='an RPN', roi='a RoI head', dense='a dense head')
+# A teacher's box joins the labels from this score, unless it has this IoU with one.
+_MERGED_FROM = 0.3
+_SAME_OBJECT = 0.7
 
 
 @METHODS.register_module()
@@ -29,6 +35,8 @@ class Distillation(Method):
         on: Which images are distilled, for the losses that do not say so themselves.
         guarded: Whether to leave out the teacher's outputs where the labels show them wrong.
         only_new_classes: Whether to distil only in the tasks that bring new classes.
+        merged_labels: How many of the teacher's surest boxes join an image's labels, where those lack its classes. This
+            is CL-DETR's merging (Liu et al., 2023), without which a DETR's loss would fight the distillation.
     """
 
     idle_in_first_task = True
@@ -39,9 +47,12 @@ class Distillation(Method):
         on: Images = 'replayed',
         guarded: bool = False,
         only_new_classes: bool = False,
+        merged_labels: int = 0,
     ) -> None:
         self.distiller = Distiller(losses=losses, on=on, guarded=guarded)
         self._only_new_classes = only_new_classes
+        self._merged_labels = TypeAdapter(NonNegativeInt).validate_python(merged_labels)
+        self._unlabelled: list[int] = []  # the old classes that the task has no labels for
 
     def setup(self) -> None:
         self.distiller.check_parts(self.run.detector)
@@ -52,10 +63,23 @@ class Distillation(Method):
         if task.index and (not self._only_new_classes or task.new_classes):
             self.distiller.start(self.run.detector)
             self.distiller.old_classes = task.old_classes
-            self.distiller.labels_old_classes = set(range(task.old_classes)) <= set(task.labelled)
+            self._unlabelled = [label for label in range(task.old_classes) if label not in task.labelled]
+            self.distiller.labels_old_classes = not self._unlabelled
 
     def end_task(self, task: Task) -> None:
         self.distiller.teacher = None
+
+    @torch.no_grad()
+    def prepare(self, batch: Batch) -> None:
+        teacher = self.distiller.teacher
+        images = batch.indices('new')
+        if teacher is None or not (self._merged_labels and self._unlabelled and images):
+            return
+        samples = [batch.samples[index] for index in images]
+        found = teacher.predict(batch.inputs[images], [sample.new() for sample in samples], rescale=False)
+        for sample, predicted in zip(samples, found, strict=True):
+            objects = sample.gt_instances
+            sample.gt_instances = merged(objects, predicted.pred_instances, self._unlabelled, self._merged_labels)
 
     def watch(self) -> AbstractContextManager[None]:
         return self.distiller.watch()
@@ -67,12 +91,25 @@ class Distillation(Method):
         distiller = self.distiller
         if distiller.teacher is None:
             return {}
-        return dict(teacher=cpu_state(distiller.teacher), classes=(distiller.old_classes, distiller.labels_old_classes))
+        classes = distiller.old_classes, distiller.labels_old_classes
+        return dict(teacher=cpu_state(distiller.teacher), classes=classes, unlabelled=self._unlabelled)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state:
             self.distiller.start(self.run.detector).load_state_dict(state['teacher'])
             self.distiller.old_classes, self.distiller.labels_old_classes = state['classes']
+            self._unlabelled = state.get('unlabelled', [])
+
+
+def merged(objects: InstanceData, found: InstanceData, labels: Sequence[int], most: int) -> InstanceData:
+    """An image's objects, and after them the ``most`` surest other ones of these labels that were found."""
+    boxes = get_box_tensor(objects.bboxes)
+    is_other = ~(bbox_overlaps(found.bboxes.float(), boxes) > _SAME_OBJECT).any(1)
+    found = found[is_other & (found.scores >= _MERGED_FROM) & torch.isin(found.labels, found.labels.new_tensor(labels))]
+    found = found[found.scores.argsort(descending=True, stable=True)[:most]]
+    return InstanceData(
+        bboxes=torch.cat([boxes, found.bboxes.float()]), labels=torch.cat([objects.labels, found.labels])
+    )
 
 
 class Distiller:

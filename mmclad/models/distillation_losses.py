@@ -19,6 +19,7 @@ from mmclad.registry import DISTILLATION_LOSSES
 # A box is on an object from the first IoU, and on none below the second. In between, either answer stands.
 _ON = 0.5
 _OFF = 0.3
+_TEMPERATURE = 10  # of the distributions over a box's sides
 
 
 class DistillationLoss:
@@ -105,6 +106,43 @@ class RoILoss(DistillationLoss):
         rows = pool[torch.randperm(len(pool))[: self.drawn]]
         classes = _centred(student.logits[rows] - teacher.logits[rows]).square().mean()
         return classes + functional.mse_loss(student.deltas[rows], teacher.deltas[rows])
+
+
+@DISTILLATION_LOSSES.register_module()
+class ResponseLoss(DistillationLoss):
+    """Distils a dense head at the anchors where the teacher is confident, as ERD does (Feng et al., 2022).
+
+    Those are the ones whose best score is ``deviations`` standard deviations above the image's mean.
+    """
+
+    part = 'dense'
+
+    @validate_call
+    def __init__(
+        self, deviations: NonNegativeFloat = 2, weight: NonNegativeFloat = 1.0, on: Images | None = None
+    ) -> None:
+        super().__init__(weight, on)
+        self.deviations = deviations
+
+    def __call__(self, student: Outputs, teacher: Outputs) -> Tensor:
+        ours = student.dense
+        theirs = teacher.dense
+        assert ours and theirs
+        scores = theirs.logits.sigmoid().amax(2) * theirs.quality.sigmoid().prod(2)
+        is_chosen = scores > scores.mean(1, keepdim=True) + self.deviations * scores.std(1, keepdim=True)
+        classes = (ours.logits - theirs.logits).square().mean(2) + (ours.quality - theirs.quality).square().sum(2)
+        gaps = classes + _box_gaps(ours.boxes, theirs.boxes)
+        return (gaps * is_chosen).sum(1) / is_chosen.sum(1).clamp(min=1)
+
+
+def _box_gaps(ours: Tensor, theirs: Tensor) -> Tensor:
+    """For each anchor, the mean over a box's four numbers, or over the divergences of GFL's four distributions."""
+    if theirs.shape[2] > 4:
+        ours, theirs = ((sides.unflatten(2, (4, -1)) / _TEMPERATURE).log_softmax(3) for sides in (ours, theirs))
+        return _TEMPERATURE**2 * functional.kl_div(ours, theirs, reduction='none', log_target=True).sum(3).mean(2)
+    # Some heads give distances in pixels, and others offsets near 0.
+    unit = theirs.abs().mean(2, keepdim=True).clamp(min=1)
+    return ((ours - theirs) / unit).abs().mean(2)
 
 
 @dataclass(frozen=True)

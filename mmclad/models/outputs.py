@@ -1,20 +1,34 @@
 """What a detector's parts give in one forward pass, as distillation needs it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
-from mmdet.models import AnchorHead, BaseDetector, BBoxHead, CascadeRoIHead, DIIHead, StandardRoIHead
+from mmdet.models import AnchorHead, BaseDetector, BBoxHead, CascadeRoIHead, DETRHead, DIIHead, StandardRoIHead
+from mmdet.models.task_modules.coders.delta_xywh_bbox_coder import bbox2delta
 from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import bbox2roi, bbox_cxcywh_to_xyxy
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mmclad.speedups.layers import given_frozen_maps, keeping_frozen_maps
 from mmclad.speedups.rcnn.heads import NO_IMAGE
 
-Part = Literal['backbone', 'neck', 'rpn', 'roi']
+Part = Literal['backbone', 'neck', 'rpn', 'roi', 'dense']
+# Their subclasses may give other maps, or the same ones in another order.
+DENSE_HEADS = (
+    'RetinaHead',
+    'RetinaSepBNHead',
+    'FCOSHead',
+    'ATSSHead',
+    'GFLHead',
+    'RTMDetHead',
+    'RTMDetSepBNHead',
+    'YOLOXHead',
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,30 @@ class StageOutputs:
         return self.only((self.rois[:, 0] != NO_IMAGE).nonzero()[:, 0])
 
 
+@dataclass(frozen=True)
+class DenseOutputs:
+    """What a dense head gave, by image, anchor of any level, and value."""
+
+    logits: Tensor
+    boxes: Tensor  # four numbers in the head's own coding, or for GFL a distribution for each side
+    quality: Tensor  # the logit of an objectness or centerness that scales the scores, if it has one
+
+    @classmethod
+    def of(cls, maps: Sequence[Sequence[Tensor]], classes: int) -> 'DenseOutputs':
+        """From the head's lists of maps."""
+        counts = [level[0].numel() // classes for level in maps[0]]
+
+        def by_anchor(level: Tensor, count: int) -> Tensor:
+            return level.permute(0, 2, 3, 1).reshape(len(level), count, -1).float()
+
+        logits, boxes, *quality = (torch.cat(list(map(by_anchor, levels, counts)), dim=1) for levels in maps)
+        return cls(logits, boxes, quality[0] if quality else logits[..., :0])
+
+    def of_images(self, indices: Sequence[int]) -> 'DenseOutputs':
+        """Those of some images of the batch."""
+        return DenseOutputs(self.logits[indices], self.boxes[indices], self.quality[indices])
+
+
 @dataclass
 class Outputs:
     """What a detector's parts gave for a batch. Maps are listed by level, and have a row for each image."""
@@ -43,6 +81,7 @@ class Outputs:
     objectness: Sequence[Tensor] = ()
     rpn_deltas: Sequence[Tensor] = ()
     stages: list[StageOutputs] = field(default_factory=list)
+    dense: DenseOutputs | None = None
 
     def __len__(self) -> int:
         return len(self.backbone[0])
@@ -59,7 +98,7 @@ class Outputs:
             stages.append(replace(stage, rois=torch.cat([images[:, None], stage.rois[:, 1:]], dim=1)).only(images >= 0))
         maps = (self.backbone, self.neck, self.objectness, self.rpn_deltas)
         backbone, neck, objectness, rpn_deltas = ([level[indices] for level in levels] for levels in maps)
-        return Outputs(backbone, neck, objectness, rpn_deltas, stages)
+        return Outputs(backbone, neck, objectness, rpn_deltas, stages, self.dense and self.dense.of_images(indices))
 
     def of_classes(self, count: int) -> 'Outputs':
         """The outputs for the first ``count`` classes and the background."""
@@ -69,7 +108,8 @@ class Outputs:
             )
             for stage in self.stages
         ]
-        return replace(self, stages=stages)
+        dense = self.dense and replace(self.dense, logits=self.dense.logits[..., :count])
+        return replace(self, stages=stages, dense=dense)
 
 
 class Recorder:
@@ -88,7 +128,8 @@ class Recorder:
     @classmethod
     def of(cls, student: BaseDetector, parts: set[Part]) -> 'Recorder':
         """The recorder that suits this detector."""
-        return getattr(student, 'recorder_type', cls)(student, parts)
+        usual = DetrRecorder if isinstance(getattr(student, 'bbox_head', None), DETRHead) else cls
+        return getattr(student, 'recorder_type', usual)(student, parts)
 
     def distillable_parts(self) -> set[Part]:
         """The parts of the student that can be distilled."""
@@ -98,6 +139,7 @@ class Recorder:
             neck=getattr(student, 'neck', None) is not None,
             rpn=isinstance(getattr(student, 'rpn_head', None), AnchorHead),
             roi=_has_plain_stages(student),
+            dense=type(getattr(student, 'bbox_head', None)).__name__ in DENSE_HEADS,
         )
         return {part for part, is_present in present.items() if is_present}
 
@@ -127,8 +169,80 @@ class Recorder:
             features = teacher.backbone(inputs) if self._parts == {'backbone'} else teacher.extract_feat(inputs)
             if 'rpn' in self._parts:
                 teacher.rpn_head(features)
+            if 'dense' in self._parts:
+                _run_dense_head(teacher.bbox_head, features)
             _run_box_heads(teacher, features, rois)
         return outputs
+
+
+class DetrRecorder(Recorder):
+    """For MMDetection's DETRs, whose queries stand for an R-CNN's RoIs."""
+
+    def distillable_parts(self) -> set[Part]:
+        return super().distillable_parts() | {'roi'}
+
+    @contextmanager
+    def recording(self) -> Iterator[Outputs]:
+        samples: list[DetDataSample] = []
+        with (
+            self.student.register_forward_pre_hook(lambda _, arguments: samples.extend(arguments[1])),
+            _recording(self.student, self._parts) as outputs,
+            self._recording_queries(self.student, samples, outputs),
+        ):
+            yield outputs
+
+    @torch.no_grad()
+    def teacher_outputs(
+        self,
+        teacher: BaseDetector,
+        inputs: Tensor,
+        samples: Sequence[DetDataSample],
+        images: list[int],
+        rois: Sequence[Tensor],
+    ) -> Outputs:
+        if 'roi' not in self._parts:
+            return super().teacher_outputs(teacher, inputs, samples, images, rois)
+        copies = [samples[index].new() for index in images]
+        with _recording(teacher, self._parts) as outputs, self._recording_queries(teacher, copies, outputs, rois[0]):
+            teacher.predict(inputs[images], copies, rescale=False)
+        return outputs
+
+    @contextmanager
+    def _recording_queries(
+        self, detector: Any, samples: Sequence[DetDataSample], outputs: Outputs, rois: Tensor | None = None
+    ) -> Iterator[None]:
+        def note_queries(head: Any, inputs: Any, by_layer: Any) -> None:
+            # In training, DINO's queries that are made of noisy labels come before the real ones.
+            logits, boxes = (part[-1][:, -detector.num_queries :] for part in by_layer[:2])
+            units = boxes.new_tensor([sample.img_shape[1::-1] for sample in samples], dtype=torch.float32).repeat(1, 2)
+            is_fixed = not getattr(detector, 'as_two_stage', False)
+            outputs.stages = [query_outputs(logits, boxes, units, rois, head.loss_cls.use_sigmoid, is_fixed)]
+
+        with detector.bbox_head.register_forward_hook(note_queries) if 'roi' in self._parts else nullcontext():
+            yield
+
+
+def query_outputs(
+    logits: Tensor, fractions: Tensor, units: Tensor, rois: Tensor | None, has_sigmoids: bool, is_fixed: bool
+) -> StageOutputs:
+    """A DETR's outputs by image and query, as those of a RoI head. ``units`` turn its boxes into pixels.
+
+    Its own boxes are the RoIs, unless a student's are given. Queries that are not fixed are then matched to those.
+    """
+    logits = logits.float()
+    centres, sizes = (fractions.float() * units[:, None]).chunk(2, dim=2)
+    boxes = bbox_cxcywh_to_xyxy(torch.cat([centres, sizes.clamp(min=1)], dim=2))
+    if has_sigmoids:
+        logits = functional.pad(logits, (0, 1))  # a sigmoid is a softmax against a logit of 0
+    if rois is None:
+        rois = bbox2roi(list(boxes.detach()))
+    elif not is_fixed:
+        distances = torch.cdist(rois[:, 1:].view_as(boxes), boxes, p=1).nan_to_num().cpu()
+        for image, distance in enumerate(distances):
+            order = torch.as_tensor(linear_sum_assignment(distance)[1])
+            logits[image] = logits[image, order]
+            boxes[image] = boxes[image, order]
+    return StageOutputs(rois, logits.flatten(0, 1), bbox2delta(rois[:, 1:], boxes.flatten(0, 1)))
 
 
 def roi_stages(detector: BaseDetector) -> list[tuple[nn.Module, BBoxHead]]:
@@ -177,17 +291,30 @@ def _recording(detector: BaseDetector, parts: set[Part]) -> Iterator[Outputs]:
             deltas = deltas.flatten(0, 1)
         outputs.stages.append(StageOutputs(rois[-1], logits, deltas).without_padding())
 
+    def note_dense(head: Any, inputs: Any, maps: Any) -> None:
+        outputs.dense = DenseOutputs.of(maps, head.cls_out_channels)
+
     with ExitStack() as hooks:
         hooks.enter_context(detector.backbone.register_forward_hook(note_backbone))
         if 'neck' in parts:
             hooks.enter_context(detector.neck.register_forward_hook(note_neck))
         if 'rpn' in parts:
             hooks.enter_context(detector.rpn_head.register_forward_hook(note_rpn))
+        if 'dense' in parts:
+            hooks.enter_context(detector.bbox_head.register_forward_hook(note_dense))
         if 'roi' in parts:
             for extractor, box_head in roi_stages(detector):
                 hooks.enter_context(extractor.register_forward_hook(note_rois))
                 hooks.enter_context(box_head.register_forward_hook(note_stage))
         yield outputs
+
+
+def _run_dense_head(head: nn.Module, features: Sequence[Tensor]) -> None:
+    head.training = True  # and not its layers. FCOS gives its boxes in other units when it predicts
+    try:
+        head(features)
+    finally:
+        head.training = False
 
 
 def _run_box_heads(detector: BaseDetector, features: Sequence[Tensor], rois: Sequence[Tensor]) -> None:

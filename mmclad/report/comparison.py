@@ -21,7 +21,7 @@ from mmclad.evaluation.bootstrap import RESAMPLES, Difference, draws, resampled_
 from mmclad.evaluation.detections import Predicted
 from mmclad.evaluation.matching import match
 from mmclad.evaluation.precision import iou_thresholds
-from mmclad.evaluation.summary import STABILITY_FIGURES, mean_of_defined
+from mmclad.evaluation.summary import CLASS_FIGURES, STABILITY_FIGURES, mean_of_defined
 from mmclad.files import read_bytes
 from mmclad.report.runs import Resampled, Variant, check_comparable, group, resampled
 from mmclad.report.shared_images import shared_classes, shared_images
@@ -146,7 +146,7 @@ def _final_differences(
     by_domain = {}
     for name, sides in shared.items():
         weights = draws(name, len(sides[0].frames), resamples)
-        matches = (match(side.frames, side.found, thresholds) for side in sides)
+        matches = (match(side.frames, side.found, thresholds, spec.interpolation) for side in sides)
         by_domain[name] = np.stack([resampled_precision(found, weights, spec.interpolation) for found in matches])
     scores = np.stack(list(by_domain.values()), axis=2)  # by run, draw, domain and class
     domains = mean_of_defined(scores)
@@ -213,7 +213,7 @@ def _summary_table(
     shown = dict.fromkeys(_FIGURES[track])
     if finished := [run for variant in variants for run in variant.runs]:
         shown = shown_figures(finished[0].results, shown)
-    figures = [*shown, *(name for name in STABILITY_FIGURES if name in measured)]
+    figures = [*shown, *(name for name in (*CLASS_FIGURES, *STABILITY_FIGURES) if name in measured)]
     entries = [
         [Entry.of([summary.get(name) for summary in by_seed], by_name.get(name)) for name in figures]
         for by_seed, by_name in zip(summaries, gaps, strict=True)

@@ -65,7 +65,7 @@ def _precisions(run: FinishedRun, resamples: int) -> np.ndarray:
         truth = run.truth(column)
         weights = draws(name, len(truth.frames), resamples)
         for row in range(len(results.rows)):
-            matches = match(truth.frames, run.predicted(row, column, truth).found, thresholds)
+            matches = match(truth.frames, run.predicted(row, column, truth).found, thresholds, spec.interpolation)
             scores[:, row, column] = resampled_precision(matches, weights, spec.interpolation)
     return scores
 

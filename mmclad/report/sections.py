@@ -221,7 +221,9 @@ def close_look(
     thresholds = iou_thresholds(spec.metric, classes, spec)
     keys = [key for key in index.keys if 1 < len(index.values(key)) <= _MOST_VALUES][:_MOST_KEYS]
     parts = [Slice(), *(part for key in (SIZE, *keys) for part in index.slices([key]))]
-    looks = [_Look.of(SliceMatcher(predicted, index, thresholds), parts, spec) for predicted in found]
+    looks = [
+        _Look.of(SliceMatcher(predicted, index, thresholds, spec.interpolation), parts, spec) for predicted in found
+    ]
     before = looks[0] if len(looks) > 1 else None
     after = looks[-1]
     boxes = after.boxes[0][1:]

@@ -10,7 +10,7 @@ from mmclad.config.names import METRIC_NAMES, normalize_name
 from mmclad.datasets.holdout import ENOUGH
 from mmclad.errors import listing, printable
 from mmclad.evaluation.bootstrap import Difference
-from mmclad.evaluation.summary import FIGURES, STABILITY_FIGURES
+from mmclad.evaluation.summary import CLASS_FIGURES, FIGURES, STABILITY_FIGURES
 from mmclad.results import Cell, Differences
 
 # Figures of the benchmark and its papers, which would only puzzle someone who brings their own data.
@@ -72,7 +72,7 @@ def caption(results: Mapping[str, Any]) -> str:
     notes = [
         results['origin'],
         results.get('trained_on') and 'images that it trained on',
-        results.get('interpolation') == 'voc' and 'all-point AP',
+        dict(voc='all-point AP', voc07="VOC07's 11-point AP").get(results.get('interpolation', '')),
         run.get('limit') and f'a trial on {run["limit"]} {unit} a split',
     ]
     remarks = '; '.join(note for note in notes if note)
@@ -91,6 +91,10 @@ def results_text(results: Mapping[str, Any]) -> str:
         title = 'final average by each metric'
         means: dict[str, Any] = {metric: _mean([cell and cell[metric] for cell in final]) for metric in METRIC_NAMES}
         others = shown_figures(results, means)
+        if CLASS_FIGURES[0] in summary:  # a mean over tasks would weigh one new class as much as 19 old ones
+            figures = ('forgetting', *STABILITY_FIGURES)
+            title = 'final mean over the classes'
+            others = {name.removesuffix('_classes'): summary[name] for name in CLASS_FIGURES}
     else:
         figures = ('amca', 'average', 'worst_drop')
         title = 'final mean class accuracy by domain'

@@ -8,6 +8,8 @@ from importlib import import_module
 from itertools import chain, islice, zip_longest
 from typing import Any
 
+import numpy as np
+
 from mmclad.config.schema import EvaluationSpec, ScenarioSpec, normalize_name
 from mmclad.datasets.formats.coco import coco_table, to_coco
 from mmclad.datasets.formats.records import read_outline
@@ -17,7 +19,7 @@ from mmclad.datasets.scenario import Split
 from mmclad.errors import InputError
 from mmclad.evaluation.detections import Detections
 from mmclad.evaluation.error_kinds import lost_objects
-from mmclad.evaluation.summary import Point, first_rows, summary_of
+from mmclad.evaluation.summary import Point, class_summary, first_rows, summary_of
 from mmclad.files import check_format, portable_path, read_json, without_collection, write_json
 from mmclad.runs import migrate
 from mmclad.runs.folder import RESULTS_FORMAT, RunFolder
@@ -47,7 +49,9 @@ def detection_results(
 ) -> dict[str, Any]:
     """The matrix of a detector's scores. The first row has learned ``known`` of the columns."""
     matrix = [[cell[spec.metric] for cell in row] for row in scores]
-    figures = dict(columns=list(columns), known=known, matrix=matrix, summary=summary_of(matrix, known), scores=scores)
+    final = np.array([[figures[spec.metric] for figures in cell['per_class'].values()] for cell in scores[-1]], float)
+    summary = summary_of(matrix, known) | class_summary(final)
+    figures = dict(columns=list(columns), known=known, matrix=matrix, summary=summary, scores=scores)
     return matrix_results('detection', scenario, rows, **spec.model_dump(), **figures)
 
 

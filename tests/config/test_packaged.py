@@ -13,7 +13,7 @@ from mmclad.errors import InputError
 from mmclad.models.building import ModelBuilder
 from mmclad.models.pretrained import pretraining_of
 
-FOLDERS = ('clad_d', 'bdd_mini', 'bdd_night', 'bdd100k', 'demo', 'own')
+FOLDERS = ('clad_d', 'voc', 'bdd_mini', 'bdd_night', 'bdd100k', 'demo', 'own')
 CONFIGS = [
     *(path for folder in FOLDERS for path in sorted(PACKAGED_CONFIGS.glob(f'{folder}/*.py'))),
     *sorted(REPOSITORY.glob('ablations/bdd_mini/*.py')),

@@ -1,11 +1,15 @@
 """Each term against a value worked out on paper."""
 
+import math
+
 import pytest
 import torch
+from mmengine.structures import InstanceData
 from torch import tensor
 
-from mmclad.models.distillation_losses import FeatureLoss, RoILoss, RPNLoss
-from mmclad.models.outputs import Outputs, StageOutputs
+from mmclad.methods.distillation import merged
+from mmclad.models.distillation_losses import FeatureLoss, ResponseLoss, RoILoss, RPNLoss
+from mmclad.models.outputs import DenseOutputs, Outputs, StageOutputs
 
 
 def level(*channels):
@@ -69,3 +73,33 @@ def test_rois_are_drawn_from_the_pool():
 def test_every_cascade_stage_counts_and_each_image_has_its_own_value():
     student, teacher = roi_outputs(SAME, SAME, STUDENT, images=(0, 2)), roi_outputs(SAME, SAME, TEACHER, images=(0, 2))
     assert RoILoss()(student, teacher).tolist() == pytest.approx([OBJECT / 3, 0, BACKGROUND / 3])
+
+
+def dense(logits, boxes, quality=None):
+    """One image of ten anchors, of which only the first has these values. The others are surely background."""
+    rows = [[logits, *[[-9.0] * len(logits)] * 9], [boxes, *[[7.0] * len(boxes)] * 9], [quality or []] * 10]
+    return Outputs(dense=DenseOutputs(*(tensor([row], dtype=torch.float32) for row in rows)))
+
+
+def test_responses_count_only_where_the_teacher_is_confident():
+    # Logits: (1 + 9) / 2. Centerness: 4. Distances: a mean gap of 2, in units of the teacher's mean of 10.
+    teacher = dense([2, 0], [10, 10, 10, 10], [1])
+    student = dense([1, 3], [18, 10, 10, 10], [3])
+    student.dense.logits[0, 1:] = 5
+    assert ResponseLoss()(student, teacher).item() == pytest.approx(5 + 4 + 0.2)
+
+
+def test_gfls_sides_are_compared_as_distributions():
+    # At a temperature of 10, the teacher's first side is (0.75, 0.25), and the student's (0.5, 0.5).
+    teacher, student = dense([2], [10 * math.log(3), *[0] * 7]), dense([2], [0] * 8)
+    divergence = 0.75 * math.log(1.5) + 0.25 * math.log(0.5)
+    assert ResponseLoss()(student, teacher).item() == pytest.approx(100 * divergence / 4, rel=1e-4)
+
+
+def test_merged_labels_are_the_surest_other_objects_of_the_unlabelled_classes():
+    boxes = tensor([[x, 0.0, x + 10, 10] for x in (0, 20, 40, 60, 80, 100)])
+    found = InstanceData(
+        bboxes=boxes, scores=tensor([0.9, 0.5, 0.8, 0.95, 0.2, 0.4]), labels=tensor([0, 0, 0, 1, 0, 0])
+    )
+    labels = merged(InstanceData(bboxes=boxes[:1], labels=tensor([2])), found, [0], most=2)
+    assert (labels.bboxes[:, 0].tolist(), labels.labels.tolist()) == ([0, 40, 20], [2, 0, 0])

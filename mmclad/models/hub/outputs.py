@@ -6,15 +6,11 @@ from typing import Any
 
 import torch
 from mmdet.models import BaseDetector
-from mmdet.models.task_modules.coders.delta_xywh_bbox_coder import bbox2delta
 from mmdet.structures import DetDataSample
-from mmdet.structures.bbox import bbox2roi, bbox_cxcywh_to_xyxy
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
-from torch.nn import functional
 
 from mmclad.config.schema import as_list
-from mmclad.models.outputs import Outputs, Part, Recorder, StageOutputs
+from mmclad.models.outputs import Outputs, Part, Recorder, StageOutputs, query_outputs
 
 
 class QueryRecorder(Recorder):
@@ -73,18 +69,6 @@ def _recording(detector: BaseDetector, rois: Tensor | None = None) -> Iterator[O
 def _queries(detector: BaseDetector, result: Any, units: Tensor, rois: Tensor | None) -> StageOutputs:
     # In training, queries that are made of noisy labels come before the real ones.
     count = getattr(detector.network.config, 'num_queries', result.logits.shape[1])
-    logits = result.logits[:, -count:].float()
-    fractions = result.pred_boxes[:, -count:].float()
-    centres, sizes = (fractions * units[:, None]).chunk(2, dim=2)
-    boxes = bbox_cxcywh_to_xyxy(torch.cat([centres, sizes.clamp(min=1)], dim=2))
-    if not detector.family.has_background:
-        logits = functional.pad(logits, (0, 1))  # a sigmoid is a softmax against a logit of 0
-    if rois is None:
-        rois = bbox2roi(list(boxes.detach()))
-    elif not detector.family.has_fixed_queries:
-        distances = torch.cdist(rois[:, 1:].view_as(boxes), boxes, p=1).nan_to_num().cpu()
-        for image, distance in enumerate(distances):
-            order = torch.as_tensor(linear_sum_assignment(distance)[1])
-            logits[image] = logits[image, order]
-            boxes[image] = boxes[image, order]
-    return StageOutputs(rois, logits.flatten(0, 1), bbox2delta(rois[:, 1:], boxes.flatten(0, 1)))
+    family = detector.family
+    logits, boxes = (part[:, -count:] for part in (result.logits, result.pred_boxes))
+    return query_outputs(logits, boxes, units, rois, not family.has_background, family.has_fixed_queries)
