@@ -114,8 +114,7 @@ class Staff:
     def _shared(self, index: int, images: Sequence[Path]) -> list[Boxes]:
         ranks = self._ranks
         with ranks.sharing_errors():
-            # One at a time, since the padding in a batch would make an image's boxes depend on its neighbours.
-            own = [self._models[index].detect([image])[0] for image in images[ranks.rank :: ranks.world_size]]
+            own = self._models[index].detect(images[ranks.rank :: ranks.world_size])
         shares = ranks.gather(own)
         return [shares[at % ranks.world_size][at // ranks.world_size] for at in range(len(images))]
 

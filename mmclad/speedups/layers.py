@@ -15,7 +15,6 @@ from mmdet.models.backbones.swin import WindowMSA
 from mmdet.models.layers import ResLayer
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.mkldnn import to_mkldnn
 
 _FOLDABLE = {nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d, nn.AvgPool2d}
 _CONTAINERS = {nn.Sequential, ResLayer, BasicBlock, Bottleneck}
@@ -149,11 +148,9 @@ class FoldingDetrBackbone(nn.Module):
     model: Any
     _folded: tuple[list[int], nn.Module] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return dict(super().__getstate__(), _folded=None)  # tensors in oneDNN's layout cannot be copied
-
     def train(self, mode: bool = True) -> 'FoldingDetrBackbone':
-        self._folded = None
+        if mode or self.training:  # a fused optimizer's step does not show in a weight's version
+            self._folded = None
         super().train(mode)
         return self
 
@@ -163,8 +160,8 @@ class FoldingDetrBackbone(nn.Module):
         if is_watched or learns or torch.is_autocast_enabled('cpu'):
             return super().forward(pixel_values, pixel_mask)
         if not self._folded or self._folded[0] != _versions(self.model):
-            # In oneDNN's own layout, neither the weights nor the maps are rearranged for each convolution.
-            self._folded = _versions(self.model), to_mkldnn(folded_copy(self.model, torch.contiguous_format))
+            self._folded = _versions(self.model), folded_copy(self.model, torch.contiguous_format)
+        # In oneDNN's own layout, the maps are not rearranged for each convolution.
         maps = [level.to_dense() for level in self._folded[1](pixel_values.to_mkldnn())]
         return [(level, shrunk_mask(pixel_mask, level)) for level in maps]
 
