@@ -10,7 +10,19 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # benchmarks/ is not installed
 
-from benchmarks import commands, crops, inference, labels, loading, many_tasks, selection, training, updating, waits
+from benchmarks import (
+    commands,
+    crops,
+    inference,
+    labelling,
+    labels,
+    loading,
+    many_tasks,
+    selection,
+    training,
+    updating,
+    waits,
+)
 from benchmarks.race import Figures
 
 BENCHMARKS = dict(
@@ -33,6 +45,8 @@ BENCHMARKS = dict(
     read_other_labels=labels.read_other_labels,
     crop_cache=crops.crop_cache,
     select_frames=selection.select_frames,
+    label_frames=labelling.label_frames,
+    label_video=labelling.label_video,
 )
 
 

@@ -8,5 +8,5 @@ _base_ = [
 train_cfg = dict(max_iters=2400)
 methods = [
     dict(type='Replay', capacity=100, select=dict(type='ClassBalanced'), min_share=0.15),
-    dict(type='WeightMerging'),
+    dict(type='WeightMerging', keep=0.25),
 ]

@@ -64,7 +64,9 @@ def declare_demo(parser: ArgumentParser) -> None:
     )
     shown = parser.add_mutually_exclusive_group()
     shown.add_argument('--track', choices=('detection', 'classification'), default='detection')
-    shown.add_argument('--loop', action='store_true', help='show select and an update from an unlabelled video')
+    shown.add_argument(
+        '--loop', action='store_true', help='show select, and an update from a video that a teacher labels'
+    )
 
 
 def run_demo(work_dir: str, track: str, loop: bool) -> None:
@@ -104,8 +106,9 @@ def run_demo(work_dir: str, track: str, loop: bool) -> None:
 
 
 def _show_loop(folder: Path) -> None:
-    """Train on day, pick frames of a night video, and learn night from those and the unlabelled rest."""
+    """Train on day, pick frames of a night video, and learn night from those and a teacher's labels for the rest."""
     day = folder / 'day'
+    teacher = folder / 'teacher'
     night = folder / 'night'
     held_out = folder / 'night-val' / NIGHT_LABELS
     video = folder / 'drive.avi'
@@ -113,18 +116,21 @@ def _show_loop(folder: Path) -> None:
     labels = folder / 'labelled.json'
     if not held_out.is_file():
         with Output(folder, 'mmclad-demo', flag='--work-dir').writing() as staged:
-            write_scenes(staged / 'day-scenes', train=(400, 0, 0, 0))
+            write_scenes(staged / 'day-scenes', train=(400, 0, 160, 0))
             write_drive(staged / video.name, staged / 'drive-scenes', _FRAMES)
             write_scenes(staged / 'night-val', train=(0, 0, 60, 0), test=0, seed=2)
 
-    only_day = '--cfg-options', 'scenario.order=[city]'
-    _show('train', 'demo/best', '--data-root', folder / 'day-scenes', *only_day, '--work-dir', day, '--resume')
+    train = 'train', 'demo/best', '--data-root', folder / 'day-scenes', '--resume'
+    _show(*train, '--work-dir', day, '--cfg-options', 'scenario.order=[city]')
+    print('\nYour teacher would be a large public model. Here one that has learned other night scenes stands in.')
+    longer = '--cfg-options', 'scenario.order=[city,night]', 'train_cfg.max_iters=[400,400]'
+    _show(*train, '--work-dir', teacher, '--first-task-from', day, *longer)
     if not (picks / 'annotations.json').is_file():
         _show('select', day, video, '--count', _PICKS, '--out', picks)
     print(f"\nYou would now label those frames. Here the generator's boxes stand in, as {labels}.")
     with Output(folder, labels.name, flag='--work-dir').writing() as staged:
         label_picks(read_json(picks / 'annotations.json')['images'], folder / 'drive-scenes', staged / labels.name)
-    data = '--unlabelled', video, '--data', labels, '--images', folder, '--val-data', held_out
+    data = '--unlabelled', video, '--teacher', teacher, '--data', labels, '--images', folder, '--val-data', held_out
     with suppress(GateFailed):  # its verdict is printed, and is part of the show
         _show('update', day, *data, '--name', 'night', '--work-dir', night, '--resume')
     _show('test', night, '--by', 'size')

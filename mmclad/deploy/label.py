@@ -18,6 +18,7 @@ from mmclad.datasets.class_graph import ClassGraph
 from mmclad.datasets.footage import Footage, warn_of_unreadable
 from mmclad.datasets.formats import pre_labels
 from mmclad.datasets.formats.coco import TEACHER
+from mmclad.datasets.formats.finder import LABEL_COMMAND
 from mmclad.datasets.frames import Frame
 from mmclad.datasets.holdout import covering_sample
 from mmclad.datasets.images import is_whole, read_header
@@ -107,7 +108,7 @@ class _Job:
         request = self._request
         paths = [*request.footage, *(frame.path for frame in request.to_complete)]
         footage = Footage(paths, request.every or EVERY)
-        output = Output(out, 'mmclad-label', [*pre_labels.NAMES, PAGE], flag)
+        output = Output(out, LABEL_COMMAND, [*pre_labels.NAMES, PAGE], flag)
         check_replaceable(output, footage.files, flag)
         with output.writing() as staged:
             folder = staged / pre_labels.IMAGES

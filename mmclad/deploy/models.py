@@ -52,7 +52,6 @@ class Model(ABC):
     # What an export was shipped with: `thresholds`, and their `threshold_rule`.
     shipped: Mapping[str, Any] | None = None
     may_be_oracle = False  # it may have been made from the labels on purpose, as for an upper bound
-    even_odds_at = 0.5  # the score at which its kind of model is usually right half of the time
 
     @abstractmethod
     def __call__(self, images: Sequence[np.ndarray]) -> list[Boxes]:
@@ -96,6 +95,16 @@ class Model(ABC):
         path = portable_path(self.name)
         files = filter(Path.is_file, (path, *(path / name for name in _WEIGHTS)))
         return next(map(sha256, files), self.name)
+
+    @property
+    def even_odds_at(self) -> float:
+        """The score from which its boxes are kept where nothing is measured: as it was shipped, or as is usual."""
+        shipped = [score for score in (self.shipped or {}).get('thresholds', {}).values() if score]
+        return float(np.clip(np.median(shipped), 0.01, 0.99)) if shipped else self._usual_threshold
+
+    @property
+    def _usual_threshold(self) -> float:
+        return 0.5
 
     @property
     def recipe(self) -> str:
@@ -165,7 +174,7 @@ class TorchModel(Model):
         """The detector with its weights, on the CPU."""
 
     @property
-    def even_odds_at(self) -> float:  # type: ignore[override]
+    def _usual_threshold(self) -> float:
         """A softmax DETR learns to make light of "no object", and so scores high."""
         model = self.built_experiment.config.model
         return 0.85 if model.get('architecture', {}).get('model_type', model.type) in _SOFTMAX_QUERIES else 0.5

@@ -39,8 +39,11 @@ class OpenVocabularyModel(Model):
         self.classes = list(classes)
         self._source = pinned(source, file)
         self._kind = config['model_type']
-        self.even_odds_at = EVEN_ODDS[self._kind]
         self._words = [' '.join(re.split(r'[\s_.]+', name.lower())).strip() for name in classes]
+
+    @property
+    def even_odds_at(self) -> float:
+        return EVEN_ODDS[self._kind]
 
     @property
     def recipe(self) -> str:

@@ -12,7 +12,7 @@ from mmengine.config import ConfigDict
 from mmclad import jobs
 from mmclad.config.experiment import Experiment, experiment_of, read_config
 from mmclad.config.names import normalize_name
-from mmclad.config.schema import ScenarioSpec
+from mmclad.config.schema import ScenarioSpec, TaskSpec
 from mmclad.datasets.checks import check_images
 from mmclad.datasets.class_graph import ClassGraph
 from mmclad.datasets.formats.discovery import has_labels
@@ -113,7 +113,7 @@ class PublicParent:
     def _held_out_images(self, classes: list[str], added: Sequence[str]) -> list[str]:
         """Those that the update will hold out. This also refuses its mistakes before any weights are fetched."""
         with silenced('mmclad.deploy.update'), silenced('mmclad.datasets.separation'):  # the update will say all that
-            earlier = ScenarioSpec(classes=classes, tasks=[dict(name=self._domain)])
+            earlier = ScenarioSpec(classes=classes, tasks=[TaskSpec(name=self._domain)])
             scenario = Scenario(ScenarioSpec.model_validate(scenario_with_new_classes(self.data, earlier, added)))
             check_images(scenario.all_splits(all_classes=False))
             widen_hold_out(scenario)

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from io import BytesIO
+from itertools import islice
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,7 @@ class Staff:
         self._ranks = ranks
         self._job = job
         self._folders: dict[int, Path] = {}
+        self._unproven: set[int] = set()  # the users' own objects that a stopped job has left boxes of
         self.on_images: OnImages = lambda images: None
 
     def member(self, model: Model, classes: Sequence[str], graph: ClassGraph) -> Member:
@@ -98,6 +100,8 @@ class Staff:
         if not images:
             return []
         files = [self._folder(index) / f'{sha256(image)[:32]}.npy' for image in images]
+        if index in self._unproven:
+            self._check_is_unchanged(index, images, files)
         found = list(map(_read, files))
         missing = [at for at, boxes in enumerate(found) if boxes is None]
         size = _IMAGES_A_RANK * self._ranks.world_size
@@ -110,6 +114,16 @@ class Staff:
             self.on_images(len(part))
         self.on_images(len(images) - len(missing))
         return [boxes or Boxes() for boxes in found]
+
+    def _check_is_unchanged(self, index: int, images: Sequence[Path], files: Sequence[Path]) -> None:
+        """An object of the same type may have been mended since the job stopped. One image tells."""
+        self._unproven.remove(index)
+        known = ((image, boxes) for image, boxes in zip(images, map(_read, files), strict=True) if boxes)
+        for image, before in islice(known, 1):
+            (now,) = self._models[index].detect([image])
+            if len(now) == len(before) and np.allclose(_as_rows(now), _as_rows(before), atol=1e-2):
+                return
+        shutil.rmtree(self._folder(index), ignore_errors=True)
 
     def _shared(self, index: int, images: Sequence[Path]) -> list[Boxes]:
         ranks = self._ranks
@@ -124,7 +138,12 @@ class Staff:
             owner = (self._job, index) if isinstance(model, OwnModel) else None
             key = hashlib.sha256(ascii((__version__, model.recipe, owner)).encode()).hexdigest()[:32]
             self._folders[index] = cache_folder('teachers') / f'format{CACHE_FORMAT}' / key
+            self._unproven.update([index] if owner and self._folders[index].is_dir() else [])
         return self._folders[index]
+
+
+def _as_rows(found: Boxes) -> np.ndarray:
+    return np.c_[found.xyxy, found.scores, found.labels]
 
 
 def _read(file: Path) -> Boxes | None:
@@ -137,7 +156,7 @@ def _read(file: Path) -> Boxes | None:
 
 def _write(file: Path, found: Boxes) -> None:
     content = BytesIO()
-    np.save(content, np.c_[found.xyxy, found.scores, found.labels])
+    np.save(content, _as_rows(found))
     try:
         write_bytes(file, content.getvalue())
     except OSError as error:

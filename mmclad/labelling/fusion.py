@@ -54,7 +54,7 @@ def one_class_each(found: Boxes) -> Boxes:
 def sure_and_doubtful(found: Boxes, thresholds: np.ndarray, drawn: np.ndarray | None = None) -> tuple[Boxes, Boxes]:
     """The boxes to teach, and those to ignore. ``drawn`` has the corners of a person's boxes, which come first."""
     drawn = np.empty((0, 4)) if drawn is None else drawn
-    found = found[~(overlaps(found.xyxy, drawn) >= _SAME_PLACE).any(1)]
+    found = found[overlaps(found.xyxy, drawn).max(1, initial=0) < _SAME_PLACE]
     is_sure = found.scores >= thresholds[found.labels]
     labels = np.r_[found.xyxy[is_sure], drawn]
     # Ignoring such a box would cancel the label within it, or let parts of objects pass for objects.

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -60,8 +61,8 @@ def _tracks(found: Sequence[Boxes], thresholds: np.ndarray, step: float) -> list
     for start in ((frame, row) for frame in frames for row in range(len(found[frame]))):
         if start not in followers:
             tracks.append([start])
-            while later := successors.get(tracks[-1][-1]):
-                tracks[-1].append(later)
+            while successor := successors.get(tracks[-1][-1]):
+                tracks[-1].append(successor)
     return tracks
 
 
@@ -82,7 +83,7 @@ def _links(found: Sequence[Boxes], order: range, thresholds: np.ndarray, step: f
         is_sure = boxes.scores >= thresholds[boxes.labels]
         # The tracker may reorder the boxes, so each has its row in the place of a class.
         given = Detections(boxes.xyxy, confidence=np.where(is_sure, 0.9, 0.3), class_id=np.arange(len(boxes)))
-        tracked = tracker.update(given)
+        tracked: Any = tracker.update(given)
         for id_, row in zip(tracked.tracker_id, tracked.class_id, strict=True) if len(tracked) else ():
             if id_ >= 0:
                 by_id[id_].append((frame, int(row)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from mmdet.models import BaseDetector
@@ -35,7 +35,7 @@ class AdaptedDetector(BaseDetector):
     """
 
     def __new__(cls, detector: str | None = None, **arguments: Any) -> 'AdaptedDetector':
-        return object.__new__(mixed_into(cls, MMDET_MODELS.get(detector)) if detector else cls)
+        return object.__new__(mixed_into(cast(type, cls), MMDET_MODELS.get(detector)) if detector else cls)
 
     def __init__(self, detector: str, adapters: list[dict[str, Any]], **arguments: Any) -> None:
         super().__init__(**arguments)

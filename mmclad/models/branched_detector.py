@@ -4,8 +4,8 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property, partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, cast
 
 import torch
 from mmdet.models import FPN, BaseDetector, GFLHead
@@ -79,7 +79,7 @@ class BranchedDetector(BaseDetector):
     """
 
     def __new__(cls, detector: str | None = None, **arguments: Any) -> 'BranchedDetector':
-        return object.__new__(mixed_into(cls, MMDET_MODELS.get(detector)) if detector else cls)
+        return object.__new__(mixed_into(cast(type, cls), MMDET_MODELS.get(detector)) if detector else cls)
 
     def __init__(self, detector: str, branches: dict[str, Any], **arguments: Any) -> None:
         classes = branches['num_classes']
@@ -98,22 +98,22 @@ class BranchedDetector(BaseDetector):
         )
         self.can_cache = True
         self.use_cache(None)
-        self._learning = [self.own_labels, *(branch.labels for branch in self._branches)]
+        self._learning = [self.own_labels, *(branch.labels for branch in self.branch_list)]
 
     def use_cache(self, cache: Cache | None) -> None:
         """Keep the backbone's maps of each training image in this cache."""
         self._cache = cache
-        self._features = None
-        vars(self).pop('_backbone_hash', None)
+        self._features = None  # a Hub detector's own use of the cache
+        self._backbone_hash = ''
 
     def init_weights(self) -> None:
         super().init_weights()
-        for branch in self._branches:
+        for branch in self.branch_list:
             branch.init_weights()
 
     def learning_groups(self, labelled: Sequence[int], new_classes: int) -> list[range]:
         """The groups of labels that a task teaches: only the newest if it brings classes, or else all that it has."""
-        groups = [self.own_labels, *(branch.labels for branch in self._branches)]
+        groups = [self.own_labels, *(branch.labels for branch in self.branch_list)]
         return groups[-1:] if new_classes else [group for group in groups if set(group) & set(labelled)]
 
     def let_learn(self, groups: Sequence[range]) -> None:
@@ -121,22 +121,22 @@ class BranchedDetector(BaseDetector):
         self._learning = list(groups)
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(name in self._can_learn and self.own_labels in groups)
-        for branch in self._branches:
+        for branch in self.branch_list:
             branch.requires_grad_(branch.labels in groups)
 
     def train(self, mode: bool = True) -> 'BranchedDetector':
         super().train(mode and self.own_labels in self._learning)
         self.training = mode
         self._map_source.eval()
-        for branch in self._branches:
+        for branch in self.branch_list:
             branch.train(mode and branch.labels in self._learning)
         return self
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Any]:
-        losses = {}
+        losses: dict[str, Any] = {}
         if self.own_labels in self._learning:
             losses |= _loss_of_group(super().loss, batch_inputs, batch_data_samples, self.own_labels)
-        for number, branch in enumerate(self._branches):
+        for number, branch in enumerate(self.branch_list):
             if branch.labels in self._learning:
                 terms = _loss_of_group(
                     partial(self._branch_loss, branch), batch_inputs, batch_data_samples, branch.labels
@@ -147,7 +147,7 @@ class BranchedDetector(BaseDetector):
     def predict(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample], rescale: bool = True) -> list[Any]:
         with self.keeping_maps(batch_inputs) as maps:
             samples = super().predict(batch_inputs, batch_data_samples, rescale=rescale)
-        for branch in self._branches:
+        for branch in self.branch_list:
             for sample, found in zip(samples, branch.head.predict(branch(maps), samples, rescale), strict=True):
                 found.labels = found.labels + branch.labels.start
                 parts = (sample.pred_instances, found)
@@ -167,11 +167,12 @@ class BranchedDetector(BaseDetector):
             yield maps
 
     @property
-    def _branches(self) -> list[Branch]:
+    def branch_list(self) -> list[Branch]:
+        """The branches. There are none yet while the detector within is being built."""
         return list(self._modules.get('branches') or ())
 
     @property
-    def _map_source(self) -> nn.Module:
+    def _map_source(self) -> Any:
         return getattr(self, 'map_source', self.backbone)
 
     @torch.no_grad()
@@ -194,16 +195,17 @@ class BranchedDetector(BaseDetector):
 
         if self._cache is None:
             return list(map(rounded, levels))
+        self._backbone_hash = self._backbone_hash or _hash_of(self._map_source)
         key = hashlib.sha256(f'{self._backbone_hash} {image.device.type} {image.shape}'.encode())
         key.update(f'{torch.is_autocast_enabled(image.device.type)}'.encode() + image.cpu().float().numpy().tobytes())
         return [self._cache(f'{key.hexdigest()}-{level}', partial(rounded, level)).to(image.device) for level in levels]
 
-    @cached_property
-    def _backbone_hash(self) -> str:
-        digest = hashlib.sha256(repr(self._map_source).encode())
-        for tensor in self._map_source.state_dict().values():
-            digest.update(tensor.cpu().numpy().tobytes())
-        return digest.hexdigest()
+
+def _hash_of(module: nn.Module) -> str:
+    digest = hashlib.sha256(repr(module).encode())
+    for tensor in module.state_dict().values():
+        digest.update(tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _loss_of_group(

@@ -23,7 +23,7 @@ def label_page(title: str, summary: Mapping[str, Any], images: Sequence[PreLabel
     """Each class's figures, the most doubtful frames, and some boxes of each class. ``folder`` has the images."""
     classes = list(summary['per_class'])
     counts = [figures['boxes'] for figures in summary['per_class'].values()]
-    common = sorted(sorted(np.flatnonzero(counts), key=lambda label: -counts[label])[:_MOST_CLASSES])
+    common = sorted(sorted(np.flatnonzero(counts).tolist(), key=lambda label: -counts[label])[:_MOST_CLASSES])
     return template('labels.html').render(
         title=title,
         summary=summary,

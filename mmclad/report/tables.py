@@ -182,7 +182,7 @@ def taught_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[Cell]
     header = ['class', 'labelled by', 'threshold', 'precision', 'recall', 'boxes', 'doubtful']
     rows = []
     for name, figures in summary['per_class'].items():
-        names = ' + '.join(PurePosixPath(model).name for model in figures['labelled_by']) or 'nobody'
+        names = ' + '.join(PurePosixPath(model).name for model in figures['labelled_by']) or 'a person'
         rows.append([name, names, f'{figures["threshold"]:.2f}', *(figures[key] for key in header[3:])])
     return header, rows
 

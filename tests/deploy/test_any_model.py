@@ -73,6 +73,15 @@ def test_each_command_that_does_a_job_is_a_function():
     assert {name.rstrip('_') for name in api.__all__} >= COMMANDS.keys() - {'demo', 'doctor'}
 
 
+class Cars:
+    """Stands in for a teacher from the Hub."""
+
+    classes = ('car',)
+
+    def __call__(self, images):
+        return [api.Boxes([[20, 50, 54, 68]], [0.9], [0]) for _ in images]
+
+
 @pytest.fixture(scope='module')
 def desk(tmp_path_factory):
     """The folder in which the README's Python has run, with a tiny DETR in place of the Hub's."""
@@ -90,7 +99,7 @@ def desk(tmp_path_factory):
     briefly = SimpleNamespace(
         train=lambda _, **keywords: api.train('detr', cfg_options={'train_cfg.max_epochs': 1}, **keywords),
         select=select_and_label,
-        update=lambda *arguments, **keywords: api.update(*arguments, max_drop=100, **keywords),
+        update=lambda *arguments, teacher, **keywords: api.update(*arguments, max_drop=100, teacher=Cars(), **keywords),
         export=api.export,
     )
     code = re.search(r'```python\nfrom mmclad import api\n(.*?)```', (REPOSITORY / 'README.md').read_text(), re.DOTALL)

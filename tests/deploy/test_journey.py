@@ -52,6 +52,9 @@ def desk(tmp_path_factory):
         runner.train()
         stock_scores = runner.test()
         shutil.copy('stock/epoch_1.pth', 'detector.pth')
+        assert (
+            main(['import', *IMPORT[1:], '--work-dir', 'teacher']) == 0
+        )  # the same model stands in for a stronger one
         commands = re.findall(r'^mmclad .*', TUTORIAL.partition('\n## ')[2].replace('\\\n', ''), re.MULTILINE)
         statuses = []
         for command in commands:

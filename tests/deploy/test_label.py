@@ -167,12 +167,19 @@ def test_a_stopped_job_goes_on_where_it_was(teacher_of, night, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         api.label(teacher_of(fails_after=8), night / 'pool/images', out=tmp_path / 'out')
     assert not (tmp_path / 'out').exists()
-    for calls in (2, 10):  # after that, it might be another object of the same type
+    for calls in (1 + 2, 10):  # one image shows that it is the same. A finished job leaves nothing of it
         api.label(teacher := teacher_of(), night / 'pool/images', out=tmp_path / 'out')
         assert teacher.calls == calls
     assert len(read(tmp_path / 'out/annotations.json')['annotations']) == len(
         read(next(night.glob('pool/*/*.json')))['annotations']
     )
+
+
+def test_a_teacher_that_was_mended_after_a_stop_starts_again(teacher_of, night, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        api.label(teacher_of(fails_after=8), night / 'pool/images', out=tmp_path / 'out')
+    api.label(Knowing(), night / 'pool/images', out=tmp_path / 'out')
+    assert read(tmp_path / 'out/annotations.json')['annotations'] == []
 
 
 def test_the_command_prints_each_class_and_pays_for_a_run_once(mmclad, parent, night, tmp_path):

@@ -173,7 +173,7 @@ def test_the_demo_goes_through_the_loop(mmclad, monkeypatch, tmp_path):
         monkeypatch.setattr(f'mmclad.cli.demo.{name}', value)
     done = mmclad('demo', '--loop', '--work-dir', tmp_path)
     assert done.status == 0, done.err
-    assert re.findall(r'^\$ mmclad (\w+)', done.out, re.MULTILINE) == ['train', 'select', 'update', 'test']
+    assert re.findall(r'^\$ mmclad (\w+)', done.out, re.MULTILINE) == ['train', 'train', 'select', 'update', 'test']
     images = read(tmp_path / 'loop' / 'labelled.json')['images']
     assert len(images) == 3
     for image in images:  # each pick has the boxes of the scene that it shows

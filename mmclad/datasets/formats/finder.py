@@ -25,6 +25,7 @@ SPLIT_WORDS: dict[str, SplitName] = dict(
     test='test',
     testing='test',
 )
+LABEL_COMMAND = 'mmclad-label'  # names the manifest of a folder that a teacher labelled
 
 
 def split_named(text: str) -> SplitName | None:
@@ -167,6 +168,7 @@ class ImageFinder:
                 self._labels.stem.endswith(f'_{path.parent.name}'),  # CVAT's instances_night.json and images/night
                 self._split_of(path.parent) == split,
                 path.name == name.name,
+                not (path.parent.parent / f'{LABEL_COMMAND}.manifest').is_file(),  # those images are copies
             )
             for path in found
         ]

@@ -43,7 +43,7 @@ def find_boxes(detector: Any, inputs: Tensor, shape: Shape) -> Found:
         return _own_boxes(detector, inputs, shape)
     with detector.keeping_maps(inputs) as maps:
         parts = [_own_boxes(detector, inputs, shape)]
-    for branch in detector.branches:
+    for branch in detector.branch_list:
         boxes, scores, labels = _dense(branch.head, branch(maps), shape)
         parts.append((boxes, scores, labels + branch.labels.start))
     boxes, scores, labels = map(torch.cat, zip(*parts, strict=True))

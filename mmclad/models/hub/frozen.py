@@ -83,7 +83,7 @@ class FrozenFeatures:
         config = self._model.config.backbone_config
         is_resnet = re.fullmatch(r'resnet\d*', getattr(config, 'backbone', config.model_type))
         backbone = folded_copy(backbone) if is_resnet else copy.deepcopy(backbone)
-        return backbone.eval().to(self._dtype, memory_format=torch.channels_last)
+        return backbone.eval().to(self._dtype).to(memory_format=torch.channels_last)
 
     @cached_property
     def _weights_hash(self) -> str:
