@@ -116,15 +116,15 @@ def _show_loop(folder: Path) -> None:
     labels = folder / 'labelled.json'
     if not held_out.is_file():
         with Output(folder, 'mmclad-demo', flag='--work-dir').writing() as staged:
-            write_scenes(staged / 'day-scenes', train=(400, 0, 160, 0))
+            write_scenes(staged / 'day-scenes', train=(400, 0, 400, 0))
             write_drive(staged / video.name, staged / 'drive-scenes', _FRAMES)
             write_scenes(staged / 'night-val', train=(0, 0, 60, 0), test=0, seed=2)
 
-    train = 'train', 'demo/best', '--data-root', folder / 'day-scenes', '--resume'
-    _show(*train, '--work-dir', day, '--cfg-options', 'scenario.order=[city]')
+    scenes = '--data-root', folder / 'day-scenes', '--resume'
+    both = 'scenario.order=[city,night]', 'joint=True'
+    _show('train', 'demo/best', *scenes, '--work-dir', day, '--cfg-options', 'scenario.order=[city]')
     print('\nYour teacher would be a large public model. Here one that has learned other night scenes stands in.')
-    longer = '--cfg-options', 'scenario.order=[city,night]', 'train_cfg.max_iters=[400,400]'
-    _show(*train, '--work-dir', teacher, '--first-task-from', day, *longer)
+    _show('train', 'demo/finetune', *scenes, '--work-dir', teacher, '--cfg-options', *both)
     if not (picks / 'annotations.json').is_file():
         _show('select', day, video, '--count', _PICKS, '--out', picks)
     print(f"\nYou would now label those frames. Here the generator's boxes stand in, as {labels}.")
