@@ -163,6 +163,11 @@ class PlanHook(DetectionHook):
         logger.info('Input size: %s', 'x'.join(map(str, scale)) if scale else 'as the images are')
         if frozen := config.model.get('frozen') or (config.model.get('backbone', {}).get('frozen_stages') == 4):
             logger.info('Frozen: the backbone%s', ' and the encoder' if frozen == 'encoder' else '')
+        rate = config.optim_wrapper.optimizer.get('lr')
+        if config.model.get('branches'):
+            logger.info('Frozen: the backbone, and all that finds only classes which are not taught here')
+            factor = config.optim_wrapper.get('paramwise_cfg', {}).get('custom_keys', {}).get('branches', {})
+            rate = f'{rate}, and {factor.get("lr_mult", 1)} times that in branches'
         if trainer.plan.parent:
             taught = sum(frame.is_model_labelled for frame in data.frames)
             labelled = f'{len(data.frames) - taught} labelled' + f', {taught} labelled by a teacher' * bool(taught)
@@ -175,7 +180,7 @@ class PlanHook(DetectionHook):
             stage.steps / stage.epoch_length,
             len(data.frames or data.unlabelled),
             trainer.settings.train_dataloader.batch_size,
-            config.optim_wrapper.optimizer.get('lr'),
+            rate,
         )
         if data.unlabelled:
             logger.info('%s', _teacher_advice(trainer.settings.scenario.classes))
