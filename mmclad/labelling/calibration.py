@@ -22,8 +22,8 @@ FEWEST_OBJECTS = 5  # with fewer, a class counts as unmeasured
 _SCORES = 1e-4, 1 - 1e-4
 _LEAST_SLOPE = 0.2  # so that a higher score always stays the surer one
 _PULL = 1.0  # how firmly a curve is held to the one that it starts from, in boxes' worth of evidence
-# Below this chance, a label would be wrong too often to teach, however little else there is of its class.
-LEAST_THRESHOLD = 0.3
+# A student gains more from a rare class's recall than it loses by its wrong boxes, down to about this chance.
+_LEAST_THRESHOLD = 0.15
 UNMEASURED_THRESHOLD = 0.5
 
 
@@ -63,7 +63,7 @@ class Trial:
         """
         points = map(OperatingPoints.of, self.matches)
         best = np.array([f1_score(point.precision, point.recall).max(initial=0) for point in points])
-        return np.where(self.is_measured, np.maximum(best / 2, LEAST_THRESHOLD).round(2), UNMEASURED_THRESHOLD)
+        return np.where(self.is_measured, np.maximum(best / 2, _LEAST_THRESHOLD).round(2), UNMEASURED_THRESHOLD)
 
     def precision_and_recall(self, label: int, threshold: float) -> tuple[float | None, float | None]:
         """Both in percent, or None where the class is unmeasured."""

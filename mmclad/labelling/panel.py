@@ -9,12 +9,13 @@ import numpy as np
 
 from mmclad.boxes import Boxes
 from mmclad.datasets.frames import Frame
-from mmclad.labelling.calibration import LEAST_THRESHOLD, ScoreCurves, Trial
+from mmclad.labelling.calibration import ScoreCurves, Trial
 from mmclad.labelling.fusion import fuse, one_class_each
 
 _FAINTEST = 0.02  # a box with a lower chance of being right changes no label
 _WORTH_FUSING = 1.0  # the points of AP that a further voice must add
 # Labelled images are of the student's own domains, so they flatter it. The footage shows who is blind in the new one.
+_LIKELY = 0.3  # the chance from which a box there is counted
 _BLIND = 0.5  # finding under this share of what the best finds there
 _CLEARLY_MORE = 1.25
 _FEW = 2  # objects, by which two counts may differ by chance
@@ -83,7 +84,7 @@ class _Audition:
             curves = ScoreCurves.fit(self.trial(raw), member.even_odds_at)
             self.curves.append(curves)
             self._found.append(_calibrated(raw, curves))
-            likely = Boxes.join(_calibrated(member.detect(sample), curves)).above(LEAST_THRESHOLD)
+            likely = Boxes.join(_calibrated(member.detect(sample), curves)).above(_LIKELY)
             expected.append(np.bincount(likely.labels, likely.scores, self._classes))
         self._expected_hits = np.array(expected)
 
