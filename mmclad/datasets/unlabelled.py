@@ -98,7 +98,10 @@ class TeacherLabels:
         frames = repaired(self.table.frames, labels, len(scenario.classes), Counter())
         taught = [replace(frame, is_model_labelled=True) for frame in frames if not frame.crowd.all()]
         if not taught:
-            raise InputError(f'The teacher was sure of no object in {self.folder}. Try a stronger one, or give labels.')
+            cause = f'The teacher was sure of no object in {self.folder}'
+            if not task.uses_labels:
+                raise InputError(f'{cause}. Try a stronger one, or give labels with --data.')
+            logger.warning('%s, so it teaches nothing.', cause)
         return taught
 
 

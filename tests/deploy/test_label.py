@@ -286,6 +286,14 @@ def test_a_folder_that_lacks_a_class_is_refused(parent, night, teacher_of, tmp_p
         update(parent, tmp_path / 'run', unlabelled=tmp_path / 'labels', teacher=teacher_of())
 
 
+def test_a_teacher_that_finds_nothing_stops_an_update_that_has_nothing_else(parent, night, tmp_path, caplog):
+    api.label(Knowing(), night / 'pool/images', out=tmp_path / 'labels')
+    with pytest.raises(api.InputError, match='sure of no object'):
+        update(parent, tmp_path / 'run', unlabelled=tmp_path / 'labels')
+    assert update(parent, tmp_path / 'run', unlabelled=tmp_path / 'labels', data=night / 'val').gate.gain_measured
+    assert 'so it teaches nothing' in caplog.text
+
+
 def test_without_a_teacher_the_plan_names_some(mmclad, parent, night, tmp_path):
     done = mmclad(
         'update', parent, '--unlabelled', night / 'pool/images', '--name', 'night', '--work-dir', tmp_path / 'run'

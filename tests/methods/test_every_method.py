@@ -75,7 +75,7 @@ def test_no_method_is_left_out():
     ours = {name for name, kind in METHODS.module_dict.items() if kind.__module__.startswith('mmclad.')}
     mixes = [*STREAMS.values(), *(methods for methods, _ in DETECTION.values())]
     tried = {method['type'] for methods in mixes for method in methods}
-    assert ours - tried == {'FeatureCache'}  # which needs a detector from the Hub
+    assert ours - tried == {'FeatureCache', 'Branches'}  # which need public weights, and are tried with those
 
 
 @pytest.mark.slow
