@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmclad.config.schema import Filter, ScenarioSpec, TaskSpec, UnlabelledSpec
-from mmclad.datasets.class_graph import new_labels
+from mmclad.datasets.class_graph import ClassGraph, new_labels
 from mmclad.datasets.footage import Footage, spool_footage
 from mmclad.datasets.formats.coco import TEACHER, coco_table
 from mmclad.datasets.formats.finder import path_parts
@@ -87,7 +87,8 @@ class TeacherLabels:
 
     def frames(self, scenario: ScenarioSpec, task: TaskSpec) -> list[Frame]:
         """The frames that have a label, in a scenario's classes. In the others, the teacher may just be blind."""
-        labels = new_labels(self.table, scenario.classes, scenario.class_map)
+        synonyms = ClassGraph.load().match(self.table.classes, scenario.classes)
+        labels = new_labels(self.table, scenario.classes, {**synonyms, **scenario.class_map})
         if lacking := [scenario.classes[label] for label in scenario.labels_of(task) if label not in labels]:
             raise InputError(
                 f'Nobody looked for {listing(lacking)} in {self.folder}, so those would be learned as background. '
