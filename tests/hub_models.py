@@ -45,7 +45,19 @@ ARCHITECTURES = dict(
 )
 
 
-def save_model(kind, folder):
+def measure_next_batch(model):
+    """Without statistics D-FINE's random features vanish, all positions tie, and rounding picks the queries."""
+
+    def measure_once(norm, inputs):
+        norm.running_mean.copy_(inputs[0].mean((0, 2, 3)))
+        norm.running_var.copy_(inputs[0].var((0, 2, 3)))
+        norm._forward_pre_hooks.clear()
+
+    for norm in (module for module in model.modules() if hasattr(module, 'running_var')):
+        norm.register_forward_pre_hook(measure_once)
+
+
+def save_model(kind, folder, has_statistics=False):
     """Its image processor leaves an image of 96 x 64 at that size."""
     torch.manual_seed(0)
     config = transformers.CONFIG_MAPPING[kind](**ARCHITECTURES[kind], id2label=dict(enumerate(CLASSES)))
@@ -54,6 +66,9 @@ def save_model(kind, folder):
         for weight in model.parameters():  # some start at zero, which would make all boxes alike
             if weight.ndim > 1 and not weight.any():
                 weight.normal_(std=0.1)
+        if has_statistics:
+            measure_next_batch(model)
+            model.eval()(torch.rand(4, 3, 64, 96))
     model.save_pretrained(folder)
     if kind in ('detr', 'yolos'):
         processor = transformers.DetrImageProcessor if kind == 'detr' else transformers.YolosImageProcessor

@@ -154,12 +154,6 @@ def test_the_graphs_router_sees_the_same_features_whatever_is_black(height, widt
     torch.testing.assert_close(traceable_scene_features(backbone, inputs), scene_features(backbone, inputs))
 
 
-def measure_once(norm, inputs):
-    norm.running_mean.copy_(inputs[0].mean((0, 2, 3)))
-    norm.running_var.copy_(inputs[0].var((0, 2, 3)))
-    norm._forward_pre_hooks.clear()
-
-
 def hub_config(kind, folder, **settings):
     pytest.importorskip('transformers')
     from hub_models import save_model
@@ -178,9 +172,7 @@ def test_each_hub_detector_on_padded_images(kind, tmp_path):
     config['data_preprocessor']['pad_size_divisor'] = 32
     classes = ['person', 'bicycle', 'car', 'bus', 'truck']
     detector = ModelBuilder(config, classes, load_from=str(tmp_path)).initial().eval()
-    # Without statistics D-FINE's random features vanish, all positions tie, and rounding picks the queries.
-    for norm in (module for module in detector.modules() if hasattr(module, 'running_var')):
-        norm.register_forward_pre_hook(measure_once)
+    pytest.importorskip('hub_models').measure_next_batch(detector)
     assert_same_boxes(detector)
 
 

@@ -64,7 +64,7 @@ def assert_old_boxes_stay(old, new, data, classes):
     'kind', [pytest.param(kind, marks=pytest.mark.slow) for kind in ('rt_detr', 'd_fine', 'yolos')]
 )
 def test_every_hub_family_keeps_its_boxes(kind, trams, tmp_path):
-    model = hub_models.save_model(kind, tmp_path / 'model')
+    model = hub_models.save_model(kind, tmp_path / 'model', has_statistics=kind == 'd_fine')
     run = add(model, trams, tmp_path / 'run')
     assert (run.classes, run.gate.passed) == ([*hub_models.CLASSES, 'Tram'], True)
     assert_old_boxes_stay(model, run, trams, 5)
