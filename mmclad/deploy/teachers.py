@@ -34,23 +34,20 @@ def open_teacher(model: AnyModel, classes: Sequence[str] | None) -> Model:
     """As ``open_model``. An open-vocabulary model is prompted with the ``classes``."""
     name = fspath(model) if isinstance(model, str | PathLike) and not isinstance(model, Model) else ''
     is_saved = bool(name) and (portable_path(name) / 'model.safetensors').is_file()
-    if name.startswith('hf://') or is_saved:
-        from mmclad.deploy.open_vocabulary import EVEN_ODDS, OpenVocabularyModel
-        from mmclad.deploy.public_models import open_detector
-        from mmclad.models.weights import file_beside
+    if '://' not in name and not is_saved:
+        return open_model(model)
+    from mmclad.deploy.open_vocabulary import EVEN_ODDS, OpenVocabularyModel
+    from mmclad.deploy.public_models import open_detector
+    from mmclad.models.weights import file_beside
 
+    if name.startswith('hf://') or is_saved:
         source = str(portable_path(name).absolute()) if is_saved else name.rstrip('/')
         config = read_json(file_beside(source, 'config.json'))
-        if not isinstance(config, dict) or str(config.get('model_type')) not in EVEN_ODDS:
-            return open_detector(name, suits_machine=True)
-        if not classes:
-            raise InputError(f'{name} has no classes of its own. Name those to find with --classes.')
-        return OpenVocabularyModel(name, source, classes)
-    if '://' in name:
-        from mmclad.deploy.public_models import open_detector
-
-        return open_detector(name, suits_machine=True)
-    return open_model(model)
+        if isinstance(config, dict) and str(config.get('model_type')) in EVEN_ODDS:
+            if not classes:
+                raise InputError(f'{name} has no classes of its own. Name those to find with --classes.')
+            return OpenVocabularyModel(name, source, classes)
+    return open_detector(name, suits_machine=True)
 
 
 class Staff:

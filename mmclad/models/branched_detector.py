@@ -98,7 +98,7 @@ class BranchedDetector(BaseDetector):
         )
         self.can_cache = True
         self.use_cache(None)
-        self._learning = [self.own_labels, *(branch.labels for branch in self.branch_list)]
+        self._learning = self._label_groups()
 
     def use_cache(self, cache: Cache | None) -> None:
         """Keep the backbone's maps of each training image in this cache."""
@@ -113,7 +113,7 @@ class BranchedDetector(BaseDetector):
 
     def learning_groups(self, labelled: Sequence[int], new_classes: int) -> list[range]:
         """The groups of labels that a task teaches: only the newest if it brings classes, or else all that it has."""
-        groups = [self.own_labels, *(branch.labels for branch in self.branch_list)]
+        groups = self._label_groups()
         return groups[-1:] if new_classes else [group for group in groups if set(group) & set(labelled)]
 
     def let_learn(self, groups: Sequence[range]) -> None:
@@ -170,6 +170,9 @@ class BranchedDetector(BaseDetector):
     def branch_list(self) -> list[Branch]:
         """The branches. There are none yet while the detector within is being built."""
         return list(self._modules.get('branches') or ())
+
+    def _label_groups(self) -> list[range]:
+        return [self.own_labels, *(branch.labels for branch in self.branch_list)]
 
     @property
     def _map_source(self) -> Any:

@@ -176,9 +176,8 @@ def folded_copy(module: nn.Module, layout: torch.memory_format = torch.channels_
     """A frozen copy in which each BatchNorm is folded into the convolution before it."""
     module = copy.deepcopy(module)
     for name, norm in list(module.named_modules()):
-        if hasattr(norm, 'running_var') and not isinstance(
-            norm, nn.BatchNorm2d
-        ):  # DETR's, which folding would pass over
+        # DETR has frozen norms of a type of its own, which folding would pass over.
+        if hasattr(norm, 'running_var') and not isinstance(norm, nn.BatchNorm2d):
             state = norm.state_dict()
             plain = nn.BatchNorm2d(len(state['weight']), device=state['weight'].device)
             plain.load_state_dict(state, strict=False)  # they count no batches
