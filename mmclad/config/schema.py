@@ -131,11 +131,14 @@ class TrainSpec(Section):
 
     max_epochs: PerTask | None = None
     max_iters: PerTask | None = None
+    for_images: PositiveInt | None = None  # what max_iters is meant for. Other tasks scale it by the square root
 
     @model_validator(mode='after')
     def _check_one_length(self) -> 'TrainSpec':
         if (self.max_epochs is None) == (self.max_iters is None):
             raise ValueError('set one of max_epochs and max_iters, and the other to None.')
+        if self.for_images and not self.max_iters:
+            raise ValueError('for_images scales max_iters. A length in epochs follows the data already.')
         if not self.lengths[0]:
             raise ValueError('the first task cannot have a length of 0. Only later tasks can be left untrained.')
         return self

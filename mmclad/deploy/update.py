@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from mmengine.config import ConfigDict
 
 from mmclad.compat.mmengine_patches import PACKAGED_CONFIGS
 from mmclad.config.experiment import Experiment, experiment_of, read_config
-from mmclad.config.schema import IGNORE, ScenarioSpec, TrainSpec, normalize_name
+from mmclad.config.schema import IGNORE, ScenarioSpec, Settings, normalize_name
 from mmclad.deploy.labels import Labels
 from mmclad.errors import InputError, listing, suggestion
 from mmclad.runs.folder import RunFolder
@@ -19,6 +20,7 @@ from mmclad.runs.trackers import inherited_trackers
 logger = logging.getLogger(__name__)
 
 _AND_NEW = ', and new data'
+_FITTED = ['model', 'train_pipeline', 'optim_wrapper', 'param_scheduler']  # to a public model's new classes
 
 
 def update_experiment(
@@ -48,6 +50,7 @@ def update_experiment(
     parent.check_is_detection()
     earlier = parent.experiment()
     parent.outside(options['work_dir'], '--work-dir')
+    folder = RunFolder(options['work_dir'])
     config = copy.deepcopy(earlier.config)
     scenario = earlier.settings.scenario
     for key in ('joint', 'limit', 'first_task_from', 'imported', 'gate'):
@@ -61,7 +64,7 @@ def update_experiment(
     else:
         config.scenario = data.scenario(scenario.classes, scenario.class_map)
     if add_classes is not None and not has_branches:
-        config.methods = _with_new_class_methods(config.methods, config.model, RunFolder(options['work_dir']))
+        config.methods = _with_new_class_methods(config.methods, config.model, folder)
     if unlabelled:
         config.scenario.tasks[0].unlabelled = data.footage(unlabelled, every)
     if teachers:
@@ -70,9 +73,16 @@ def update_experiment(
         config.methods = _with_unlabelled_methods(config.methods)
     classes = list(config.scenario.classes)
     config.scenario.origin = scenario.origin and scenario.origin.removesuffix(_AND_NEW) + _AND_NEW
-    config.train_cfg = _later_length(earlier.settings.train_cfg)
-    if has_branches or (add_classes is not None and config.get('public_model')):
-        _fit_public_model(config, data, len(scenario.classes), has_branches, RunFolder(options['work_dir']), launcher)
+    config.train_cfg = _length(parent, earlier.settings, options)
+    if add_classes is None and not has_branches:  # otherwise the old model's rarest mistakes would be drawn most
+        config.train_dataloader.setdefault('repeat_below', 1)
+    is_fitted = has_branches or bool(add_classes is not None and config.get('public_model'))
+    if folder.has_progress:  # it goes on as it began, on whatever machine and with whatever release
+        begun = folder.read_experiment(builds=False).config
+        chosen = ['train_cfg', 'train_dataloader', *_FITTED * is_fitted, *['methods'] * has_branches]
+        config.update({key: begun[key] for key in chosen})
+    elif is_fitted:
+        _fit_public_model(config, data, len(scenario.classes), has_branches, launcher)
     config.evaluation.split = 'val'
     config.check.data = {name: data.as_setting(path) for name, path in check_data.items()}
     config.visualizer.vis_backends = inherited_trackers(config.visualizer.vis_backends)
@@ -85,22 +95,24 @@ def update_experiment(
     return experiment
 
 
-def _later_length(spec: TrainSpec) -> dict[str, int]:
-    """The length of the last task that a schedule trains."""
-    return {'max_iters' if spec.max_iters else 'max_epochs': next(filter(None, reversed(spec.lengths)))}
+def _length(parent: FinishedRun, settings: Settings, options: Mapping[str, Any]) -> dict[str, int]:
+    """That of the last task which the parent's schedule trains. Steps then follow the amount of new data."""
+    spec = settings.train_cfg
+    length = next(filter(None, reversed(spec.lengths)))
+    if spec.max_epochs:
+        return dict(max_epochs=length)
+    is_given = any(key.partition('.')[0] == 'train_cfg' for key in options)
+    if is_given or settings.limit or not parent.trained.is_whole:
+        return dict(max_iters=length)
+    images_per_domain = math.ceil(len(parent.trained.prints) / len(parent.results.columns))
+    return dict(max_iters=length, for_images=spec.for_images or images_per_domain)
 
 
-def _fit_public_model(
-    config: ConfigDict, data: Labels, known: int, has_branches: bool, update: RunFolder, launcher: str | None
-) -> None:
-    """The recipe for known classes cannot learn a new one. A stopped update keeps what it began with."""
+def _fit_public_model(config: ConfigDict, data: Labels, known: int, has_branches: bool, launcher: str | None) -> None:
+    """The recipe for known classes cannot learn a new one."""
     from mmclad.deploy.fine_tuning import Machine, learn_in_branches, learn_new_classes
 
-    if update.has_progress:
-        begun = update.read_experiment(builds=False).config
-        chosen = ['model', 'train_pipeline', 'train_cfg', 'train_dataloader', 'optim_wrapper', 'param_scheduler']
-        config.update({key: begun[key] for key in chosen + ['methods'] * has_branches})
-    elif has_branches:
+    if has_branches:
         learn_in_branches(config, known, Machine.here(launcher))
     else:
         learn_new_classes(config, len(data.as_written()[0].frames), Machine.here(launcher))

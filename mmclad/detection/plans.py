@@ -1,6 +1,7 @@
 """What a run trains on in turn, and for how long: a task at a time, or all of them jointly."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -72,6 +73,9 @@ class Schedule:
         lengths = self.spec.lengths
         length = lengths[min(index, len(lengths) - 1)]
         steps = length if self.spec.max_iters else length * epoch_length
+        if self.spec.for_images:
+            images = len(data.frames) + len(data.unlabelled)
+            steps = math.ceil(steps * math.sqrt(images / self.spec.for_images))
         return Stage(index, name, data, epoch_length, epoch_length if self.is_trial and steps else steps)
 
     def with_data(self, stage: Stage, data: TrainingData) -> Stage:

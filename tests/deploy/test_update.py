@@ -10,6 +10,7 @@ from forked import Forked, without_supervisor
 from support import ALL_METHODS, edit, finish, read, same_weights, train_arguments
 
 from mmclad.cli import main
+from mmclad.runs.run import FinishedRun
 
 
 @pytest.fixture(scope='module')
@@ -47,13 +48,35 @@ def memory_of(run):
 def test_an_update_needs_only_the_run_folder(mmclad, updated):
     results = read(updated / 'results.json')
     assert (results['rows'], results['columns']) == (['parent', 'night'], ['city', 'highway', 'night'])
-    assert results['run']['steps'] == [0, 3]
+    assert results['run']['steps'] == [0, 4]
     assert memory_of(updated) == dict(city=4, highway=4, night=4)
     checked, remembered = (image_digests(updated / store) for store in ('check', 'memory'))
     assert len(checked - remembered) == len(checked) == 2 + 1 + 4
     assert 'loss_distill_roi_replayed' in (updated / 'logs' / 'train.log').read_text()
     assert json.loads(mmclad('test', updated, '--json').out)['matrix'] == results['matrix'][1:]
     assert 'The gate passed with reservations' in (updated / 'report.html').read_text()
+
+
+def test_the_length_follows_the_root_of_the_new_data_unless_it_is_given(mmclad, parent, updated, tmp_path):
+    spec = FinishedRun(updated).settings.train_cfg
+    assert (spec.max_iters, spec.for_images) == ([3], 10)
+    plenty = export_footage(tmp_path / 'plenty', 'rain', 40, seed=3)
+    assert mmclad(*update(updated, plenty, tmp_path / 'longer', name='rain')).status == 0
+    assert read(tmp_path / 'longer' / 'results.json')['run']['steps'] == [0, 6]  # 3 × √(32 / 10), rounded up
+    given = update(updated, plenty, tmp_path / 'given', '--cfg-options', 'train_cfg.max_iters=2', name='rain')
+    assert mmclad(*given).status == 0
+    assert read(tmp_path / 'given' / 'results.json')['run']['steps'] == [0, 2]
+
+
+def test_rare_classes_are_drawn_more_often_unless_that_is_turned_off(mmclad, parent, night, updated, tmp_path):
+    assert FinishedRun(parent).settings.train_dataloader.repeat_below is None
+    assert FinishedRun(updated).settings.train_dataloader.repeat_below == 1
+    off = tmp_path / 'off'
+    assert mmclad(*update(parent, night, off, '--cfg-options', 'train_dataloader.repeat_below=None')).status == 0
+    assert not same_weights(off, updated)
+    rain = export_footage(tmp_path / 'rain', 'rain', 15, seed=3)
+    assert mmclad(*update(off, rain, tmp_path / 'next', name='rain')).status == 0
+    assert FinishedRun(tmp_path / 'next').settings.train_dataloader.repeat_below is None
 
 
 def test_a_name_used_again_extends_its_domain(mmclad, updated, night, tmp_path):
