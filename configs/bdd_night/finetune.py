@@ -5,6 +5,12 @@ _base_ = [
     '../_base_/schedules/two_cores.py',
 ]
 
+# ResNet's last stage is a third of a step, and its cells are wider than most objects here. So it is left out.
+model = dict(
+    backbone=dict(num_stages=3, strides=(1, 2, 2), dilations=(1, 1, 1), out_indices=(1, 2)),
+    neck=dict(in_channels=[128, 256]),
+)
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=1))))
 train_cfg = dict(max_iters=2400)
 train_dataloader = dict(repeat_below=1)
 
