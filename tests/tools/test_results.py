@@ -3,6 +3,7 @@ import re
 import pytest
 
 from mmclad.config.experiment import find_config, load_experiment
+from mmclad.config.options import parse_options
 from tools.results import PROVENANCE, ROOT, append_row, pages, read_rows, remade
 
 
@@ -34,6 +35,16 @@ def test_a_tuned_rival_has_the_settings_that_won_on_val(path):
     for setting in winner['other'].split():
         index, key, value = re.fullmatch(r'methods\.(\d)\.(\w+)=(.*)', setting).groups()
         assert config.methods[int(index)][key] == float(value)
+
+
+@pytest.mark.parametrize('name', ['best', 'd1', 'ewc', 'adapters'])
+def test_a_config_of_the_testbed_has_the_setting_that_won_on_val(name):
+    trials = [row for row in read_rows(ROOT / 'results' / 'night_search.csv') if row['config'] == name]
+    winner = max(trials, key=lambda row: float(row['average']))
+    options = parse_options(re.findall(r'methods\.\S+', winner['command']))
+    assert len(trials) == 3
+    assert options
+    assert not load_experiment(f'bdd_night/{name}').differences(load_experiment(f'bdd_night/{name}', options))
 
 
 def test_a_table_is_filtered_grouped_and_averaged(tmp_path):
