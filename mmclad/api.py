@@ -148,6 +148,7 @@ def train(
 ) -> 'Run':
     """Train the tasks of a config in turn, or fine-tune public weights on ``data``. ``options`` is ``cfg_options``."""
     from mmclad.config.experiment import load_experiment, set_input_size
+    from mmclad.deploy.run import is_public
 
     source = os.fspath(config)
     labels = _labels(data, 'base' if name is None else name, val_data, data_root, reading)
@@ -159,7 +160,7 @@ def train(
 
         graph = _path(class_graph) if class_graph else None
         experiment = fine_tuning_experiment(source, labels, graph, keys, Machine.here(launcher), resume, sides)
-    elif _is_public(source):
+    elif is_public(source):
         raise InputError(f'{source} is a model, so give the labels to train it on with --data.')
     elif class_graph or name or val_data or labels.describes_labels:
         raise InputError('A config names its data itself. The data flags and --class-graph need a MODEL and --data.')
@@ -229,6 +230,7 @@ def update(
 ) -> 'Run':
     """Teach a finished run one more domain, or public weights more classes. The ``gate`` says what was kept."""
     from mmclad.deploy.gating import run_update
+    from mmclad.deploy.run import is_public
     from mmclad.deploy.update import update_experiment
 
     footage = _texts(unlabelled)
@@ -240,7 +242,7 @@ def update(
     added = [] if add_classes is True else (None if add_classes in (None, False) else _texts(add_classes))
     options = _gate_options(max_drop, max_precision_drop, max_recall_drop, thresholds, force)
     with ExitStack() as stack:
-        if _is_public(source := os.fspath(run)):
+        if is_public(source := os.fspath(run)):
             if added is None or not data or teachers:
                 raise InputError(
                     f'{source} is no run, so it takes --data with --add-classes, and no --teacher. To fine-tune it on '
@@ -675,10 +677,6 @@ def _text(path: AnyPath | None) -> str | None:
 def _texts(paths: Any) -> list[str]:
     """One counts as a list of one."""
     return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-
-
-def _is_public(source: str) -> bool:
-    return '://' in source or (portable_path(source) / 'model.safetensors').is_file()
 
 
 def _models(models: Models) -> list[Model]:

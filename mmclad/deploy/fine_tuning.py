@@ -146,7 +146,7 @@ def _median_side(frames: Sequence[Frame], pipeline: Sequence[ConfigDict], first_
         for frame in frames
         if frame.size
     ]
-    return float(np.median(np.concatenate([*sides, [0]])))
+    return float(np.median(np.concatenate(sides))) if any(map(len, sides)) else 0
 
 
 def _batch_size(least: int, machine: Machine) -> int:

@@ -142,6 +142,11 @@ class Run(FinishedRun, TorchModel):
         return ModelBuilder.of(self.built_experiment).trained(self.folder.model)
 
 
+def is_public(name: str) -> bool:
+    """Whether it is the address of public weights, or a folder that ``transformers`` saved."""
+    return '://' in name or (portable_path(name) / 'model.safetensors').is_file()
+
+
 def open_model(model: AnyModel) -> Model:
     """The detector that a ``MODEL`` is or names. Nothing large is read or fetched until it has to predict."""
     if isinstance(model, Model):
@@ -158,7 +163,7 @@ def open_model(model: AnyModel) -> Model:
         from mmclad.deploy.onnx.model import OnnxModel
 
         return OnnxModel.open(path)
-    if '://' in name or any((path / file).is_file() for file in ('model.safetensors', 'export.json')):
+    if is_public(name) or (path / 'export.json').is_file():
         from mmclad.deploy.public_models import open_detector
 
         return open_detector(name)

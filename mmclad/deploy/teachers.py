@@ -18,7 +18,7 @@ from mmclad.boxes import Boxes
 from mmclad.config.names import normalize_name
 from mmclad.datasets.class_graph import ClassGraph
 from mmclad.deploy.models import Model, OnImages, OwnModel
-from mmclad.deploy.run import AnyModel, open_model
+from mmclad.deploy.run import AnyModel, is_public, open_model
 from mmclad.engine.distributed import Ranks
 from mmclad.errors import InputError, MmcladError, listing
 from mmclad.files import cache_folder, portable_path, read_json, sha256, write_bytes
@@ -33,13 +33,13 @@ _IMAGES_A_RANK = 8  # between two writes to the cache, and so the most that a ki
 def open_teacher(model: AnyModel, classes: Sequence[str] | None) -> Model:
     """As ``open_model``. An open-vocabulary model is prompted with the ``classes``."""
     name = fspath(model) if isinstance(model, str | PathLike) and not isinstance(model, Model) else ''
-    is_saved = bool(name) and (portable_path(name) / 'model.safetensors').is_file()
-    if '://' not in name and not is_saved:
+    if not (name and is_public(name)):
         return open_model(model)
     from mmclad.deploy.open_vocabulary import EVEN_ODDS, OpenVocabularyModel
     from mmclad.deploy.public_models import open_detector
     from mmclad.models.weights import file_beside
 
+    is_saved = '://' not in name
     if name.startswith('hf://') or is_saved:
         source = str(portable_path(name).absolute()) if is_saved else name.rstrip('/')
         config = read_json(file_beside(source, 'config.json'))
