@@ -48,7 +48,8 @@ def test_footage_alone_makes_a_run_that_says_what_it_did_not_measure(mmclad, par
     (checked,) = list((parent / 'check').rglob('*.jpg'))[:1]
     cv2.imwrite(str(tmp_path / 'copy.png'), cv2.imread(str(checked)))
     footage = ['--unlabelled', night / 'drive.mp4', tmp_path / 'copy.png', '--every', 1]
-    done = mmclad(*update(parent, tmp_path / 'new', *footage), PROBE_DIR=tmp_path)
+    length = ['--cfg-options', 'train_cfg.max_iters=4']
+    done = mmclad(*update(parent, tmp_path / 'new', *footage, *length), PROBE_DIR=tmp_path)
     assert done.status == 0, done.err
     assert 'Left out 1 unlabelled frames that are held-out images' in done.err
     new = [[name for name in step['files'] if len(name) < 30] for step in steps_seen(tmp_path, 0)]
