@@ -199,6 +199,9 @@ def test_int8_is_calibrated_on_the_memory_and_judged_on_each_domain(desk, mmclad
     assert (model['precision'], model['int8']['gate']['passed']) == ('int8', True)
     assert [entry.domain for entry in stored.opset_import] == ['']
     assert_portable(stored)
+    # Without VNNI, two products of a weight and an input of up to 255 are summed in 16 bits.
+    arrays = map(onnx.numpy_helper.to_array, stored.graph.initializer)
+    assert 0 < 2 * 255 * max(abs(array.astype(int)).max() for array in arrays if array.dtype == 'int8') < 2**15
     assert stored.ByteSize() < 0.5 * (desk.root / 'shipped/model.onnx').stat().st_size
 
 

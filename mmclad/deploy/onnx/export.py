@@ -169,6 +169,7 @@ def quantised(graph: onnx.ModelProto, geometry: Geometry, images: Sequence[Path]
             _ImageReader(images, geometry, bar),
             nodes_to_quantize=_layers_to_quantise(onnx.load(folded).graph),
             per_channel=True,
+            reduce_range=True,  # with weights of more than 7 bits, sums overflow on an x86 processor without VNNI
             # TensorRT takes only int8 with a zero point of 0, and so no bias in int32 either.
             extra_options=dict(
                 ActivationSymmetric=True, WeightSymmetric=True, QuantizeBias=False, DedicatedQDQPair=True
