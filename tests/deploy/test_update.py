@@ -62,7 +62,7 @@ def test_the_length_follows_the_root_of_the_new_data_unless_it_is_given(mmclad, 
     assert (spec.max_iters, spec.for_images) == ([3], 10)
     plenty = export_footage(tmp_path / 'plenty', 'rain', 40, seed=3)
     assert mmclad(*update(updated, plenty, tmp_path / 'longer', name='rain')).status == 0
-    assert read(tmp_path / 'longer' / 'results.json')['run']['steps'] == [0, 6]  # 3 × √(32 / 10), rounded up
+    assert read(tmp_path / 'longer' / 'results.json')['run']['steps'] == [0, 6]  # 3 * sqrt(32 / 10), rounded up
     given = update(updated, plenty, tmp_path / 'given', '--cfg-options', 'train_cfg.max_iters=2', name='rain')
     assert mmclad(*given).status == 0
     assert read(tmp_path / 'given' / 'results.json')['run']['steps'] == [0, 2]
