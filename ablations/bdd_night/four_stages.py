@@ -1,5 +1,5 @@
-# `best` with all of the ResNet, which then learns at a lower rate. It is the student of the runs with a teacher.
-_base_ = 'mmclad::bdd_night/best.py'
+# `half` with all of the ResNet, which then learns at a lower rate. It is the student of the runs with a teacher.
+_base_ = 'half.py'
 
 model = dict(
     backbone=dict(num_stages=4, strides=(1, 2, 2, 2), dilations=(1, 1, 1, 1), out_indices=(1, 2, 3)),

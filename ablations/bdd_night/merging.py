@@ -1,4 +1,4 @@
-# The merging of `best`, without its replay.
-_base_ = 'mmclad::bdd_night/best.py'
+# Merging by half, without replay.
+_base_ = 'mmclad::bdd_night/finetune.py'
 
-methods = [_base_.methods[1]]
+methods = [dict(type='WeightMerging', keep=0.5)]

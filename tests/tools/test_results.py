@@ -37,7 +37,7 @@ def test_a_tuned_rival_has_the_settings_that_won_on_val(path):
         assert config.methods[int(index)][key] == float(value)
 
 
-@pytest.mark.parametrize('name', ['best', 'd1', 'ewc', 'adapters'])
+@pytest.mark.parametrize('name', ['d1', 'ewc', 'adapters'])
 def test_a_config_of_the_testbed_has_the_setting_that_won_on_val(name):
     trials = [row for row in read_rows(ROOT / 'results' / 'night_search.csv') if row['config'] == name]
     winner = max(trials, key=lambda row: float(row['average']))
