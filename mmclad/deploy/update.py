@@ -79,8 +79,8 @@ def update_experiment(
     is_fitted = has_branches or bool(add_classes is not None and config.get('public_model'))
     if folder.has_progress:  # it goes on as it began, on whatever machine and with whatever release
         begun = folder.read_experiment(builds=False).config
-        chosen = ['train_cfg', 'train_dataloader', *_FITTED * is_fitted, *['methods'] * has_branches]
-        config.update({key: begun[key] for key in chosen})
+        for key in ['train_cfg', 'train_dataloader', *_FITTED * is_fitted, *['methods'] * has_branches]:
+            config[key] = begun[key]
     elif is_fitted:
         _fit_public_model(config, data, len(scenario.classes), has_branches, launcher)
     config.evaluation.split = 'val'

@@ -79,6 +79,18 @@ def test_rare_classes_are_drawn_more_often_unless_that_is_turned_off(mmclad, par
     assert FinishedRun(tmp_path / 'next').settings.train_dataloader.repeat_below is None
 
 
+def test_an_update_that_began_without_those_defaults_resumes_without_them(mmclad, parent, night, updated, tmp_path):
+    def as_released(content):
+        config = content['config']
+        del config['train_cfg']['for_images']
+        del config['train_dataloader']['repeat_below']
+
+    older = shutil.copytree(updated, tmp_path / 'older')
+    edit(older / 'config.json', as_released)
+    done = mmclad(*update(parent, night, older, '--resume'))
+    assert done.status == 0, done.err
+
+
 def test_a_name_used_again_extends_its_domain(mmclad, updated, night, tmp_path):
     more = export_footage(tmp_path / 'more', 'night', 15, seed=2)
     assert mmclad(*update(updated, more, tmp_path / 'new', name='Night')).status == 0
