@@ -1,4 +1,4 @@
-# Merging by half, without replay.
+# The merging of `best`, without its replay.
 _base_ = 'mmclad::bdd_night/finetune.py'
 
-methods = [dict(type='WeightMerging', keep=0.5)]
+methods = [dict(type='WeightMerging')]

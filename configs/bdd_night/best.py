@@ -1,7 +1,7 @@
-# The recommended recipe: a class-balanced memory joins each task's data, and the weights go a tenth back after it.
+# The recommended recipe: a class-balanced memory joins each task's data, and the weights go part way back after it.
 _base_ = 'finetune.py'
 
 methods = [
     dict(type='Replay', capacity=100, select=dict(type='ClassBalanced'), min_share=0.15),
-    dict(type='WeightMerging', keep=0.1),
+    dict(type='WeightMerging'),
 ]

@@ -86,6 +86,7 @@ class TaskMaker:
             batches=partial(self._labelled_batches, data.frames, seed),
             unlabelled=data.unlabelled,
             unlabelled_batches=partial(self._batches, data.unlabelled, seed),
+            steps=stage.steps,
         )
 
     def held_out(self) -> list[HeldOut]:

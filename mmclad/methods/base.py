@@ -67,6 +67,7 @@ class Task(Domain):
     # takes a sample of these.
     unlabelled: Sequence[Frame] = ()
     unlabelled_batches: Callable[[int], Iterator['Batch']] = lambda count: iter(())
+    steps: int = 0  # by its end, those that it has taken
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ from mmclad.registry import METHODS
 logger = logging.getLogger(__name__)
 _IMAGES = 100
 _FULL_SCORE = 100
+_STEPS_TAKEN_BACK = 250  # the share of a task that merging takes back is worth about so many of its steps
+_USUAL_SHARES = (0.1, 0.5)
 _BACKING_OFF = (1, 1 / 2, 1 / 4)
 # Every fourth image, if those have so many objects.
 _FIRST_LOOK = 4
@@ -68,7 +70,8 @@ class WeightMerging(Method):
     """Ends each later task with a weighted mean of its weights and the earlier ones.
 
     Args:
-        keep: The earlier weights' share.
+        keep: The earlier weights' share. Unset, it is a half after a short task and a tenth after a long one, since
+            a long task has more to lose.
         tolerance: By what fraction merging may lower the score on the task. Past that, the share is cut: between very
             different domains, the weights half way suit neither.
     """
@@ -76,7 +79,7 @@ class WeightMerging(Method):
     idle_in_first_task = True
 
     @validate_call
-    def __init__(self, keep: Annotated[float, Field(ge=0, lt=1)] = 0.5, tolerance: Share = 0.2) -> None:
+    def __init__(self, keep: Annotated[float, Field(ge=0, lt=1)] | None = None, tolerance: Share = 0.2) -> None:
         self._keep = keep
         self._tolerance = tolerance
         self._earlier: dict[str, Tensor] = {}
@@ -96,7 +99,8 @@ class WeightMerging(Method):
             self._merge(trained, keep)
             return _training_score(task, frames) if keep or task.frames else _FULL_SCORE
 
-        keep = self._share(score_at, frames)
+        wanted = _usual_share(task.steps) if self._keep is None else self._keep
+        keep = self._share(wanted, score_at, frames)
         self._merge(trained, keep)
         logger.debug('After %s, the earlier weights have a share of %g.', task.name, keep)
         self._earlier = {}
@@ -107,15 +111,17 @@ class WeightMerging(Method):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._earlier = state['earlier']
 
-    def _share(self, score_at: Callable[[float, Sequence[Frame]], float], frames: Sequence[Frame]) -> float:
+    def _share(
+        self, wanted: float, score_at: Callable[[float, Sequence[Frame]], float], frames: Sequence[Frame]
+    ) -> float:
         """The largest share of the earlier weights at which the score stays within the tolerance."""
         # Most merges cost so little that a few of the images show it.
         few = frames[::_FIRST_LOOK]
         is_telling = sum(len(frame.boxes) for frame in few) >= _ENOUGH_OBJECTS
-        if is_telling and score_at(self._keep, few) >= _floor(score_at(0, few), self._tolerance / 2):
-            return self._keep
+        if is_telling and score_at(wanted, few) >= _floor(score_at(0, few), self._tolerance / 2):
+            return wanted
         floor = _floor(score_at(0, frames), self._tolerance)
-        shares = (self._keep * factor for factor in _BACKING_OFF)
+        shares = (wanted * factor for factor in _BACKING_OFF)
         return next((keep for keep in shares if score_at(keep, frames) >= floor), 0)
 
     def _merge(self, trained: dict[str, Tensor], keep: float) -> None:
@@ -124,6 +130,10 @@ class WeightMerging(Method):
 
     def _snapshot(self) -> dict[str, Tensor]:
         return {name: value.to('cpu', copy=True) for name, value in learning_state(self.run.detector).items()}
+
+
+def _usual_share(steps: int) -> float:
+    return float(np.clip(_STEPS_TAKEN_BACK / max(steps, 1), *_USUAL_SHARES))
 
 
 def _floor(score: float, tolerance: float) -> float:

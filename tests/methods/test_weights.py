@@ -57,7 +57,7 @@ def test_the_average_replaces_the_weights_at_the_last_step_alone(arguments, inde
         )
 
 
-def ten_objects(model, index, new_classes=0):
+def ten_objects(model, index, new_classes=0, steps=100):
     """A task of which the model finds as many objects as its weight says."""
     boxes, labels = np.array([[20.0 * at, 0, 9, 9] for at in range(10)]), np.zeros(10, int)
 
@@ -66,7 +66,9 @@ def ten_objects(model, index, new_classes=0):
         return [Boxes.from_xywh(boxes, np.ones(10), labels)[:count]]
 
     frame = Frame(1, Path('a.jpg'), None, {}, boxes, labels, np.zeros(10, bool))
-    return SimpleNamespace(name='', index=index, old_classes=2, new_classes=new_classes, frames=[frame], detect=detect)
+    return SimpleNamespace(
+        name='', index=index, old_classes=2, new_classes=new_classes, frames=[frame], detect=detect, steps=steps
+    )
 
 
 def merged(method, model, task, trained):
@@ -81,6 +83,13 @@ def test_merging_keeps_its_share_of_each_earlier_task_but_for_new_classes():
     tasks = enumerate([(8, 4), (16, 0), (2, 0), (40, 1)])
     weights = [merged(method, model, ten_objects(model, index, new), trained) for index, (trained, new) in tasks]
     assert weights == [8, 8 / 4 + 12, 14 / 4 + 1.5, 40]
+
+
+@pytest.mark.parametrize(('steps', 'keep'), [(0, 0.5), (500, 0.5), (1000, 0.25), (2500, 0.1), (50_000, 0.1)])
+def test_by_default_merging_takes_less_of_a_longer_task_back(steps, keep):
+    method, model = attached(WeightMerging())
+    model.weight.data.fill_(110)
+    assert merged(method, model, ten_objects(model, 1, steps=steps), trained=10) == pytest.approx(10 + 100 * keep)
 
 
 @pytest.mark.parametrize(('earlier', 'expected'), [(8, 9), (6, 9), (2, 9), (-6, 10)])
