@@ -109,7 +109,7 @@ def gpu_step(folder: Path) -> Figures:
         contenders = dict(
             stock=partial(_stock, workload, steps=10),
             stock_amp=partial(_stock, workload, steps=10, wrapper='AmpOptimWrapper'),
-            ours=partial(_ours, workload, steps=10, amp=True, tuning=dict(gpu=True)),
+            ours=partial(_ours, workload, steps=10, amp=True),
         )
         figures[name] = with_speedup(race(contenders, laps=5, warm_up=2))
     return figures

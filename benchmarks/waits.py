@@ -40,7 +40,7 @@ def _count(folder: Path, name: str, batch_size: int, batched: bool) -> int:
         'train_cfg.max_iters': 2,
         'train_dataloader.batch_size': batch_size,
         'optim_wrapper.clip_grad': None,
-        'tuning': dict(cpu=False, gpu=batched, batched=batched, compile=False),
+        'tuning': dict(cpu=False, batched=batched),
         'custom_hooks': [dict(type=WaitCountHook.__name__, out=str(out))],
     }
     train(Workload(folder, 'demo/finetune').experiment(**options), 'none', writes_report=False)

@@ -1,4 +1,4 @@
-"""``mmclad doctor --gpu``: compares the GPU's fast paths with the plain ones, on noise and with random weights.
+"""``mmclad doctor --gpu``: compares the batched step with MMDetection's own, on noise and with random weights.
 
 Each check gives a line about what it found, or raises an error.
 """
@@ -32,12 +32,11 @@ from mmclad.speedups.rcnn import targets
 from mmclad.speedups.rcnn.detector import batch_training_step, proposal_config
 from mmclad.speedups.rcnn.heads import roi_losses, rpn_step
 from mmclad.speedups.rcnn.targets import BatchLabels
-from mmclad.speedups.switches import tune_features_for_gpu, tune_model, tune_optimizer
+from mmclad.speedups.switches import tune_model
 
 Size = tuple[int, int]  # a width and a height
 
 _MODELS = ('faster-rcnn_r50', 'cascade-rcnn_swin-t')
-_COMPILED_MODEL = 'faster-rcnn_tiny'  # a full one takes minutes to compile
 _IMAGE_SIZE = (1333, 750)  # as CLAD-D's recipes resize them
 _BATCH_SIZE = 2  # small, so that it suits small cards too
 _OBJECTS = 12  # in a timed image
@@ -55,7 +54,6 @@ def self_test(device: torch.device) -> list[tuple[str, Callable[[], str]]]:
 
     return [
         *(('fast paths', partial(on_packaged, check_fast_paths, name)) for name in _MODELS),
-        ('compiling', partial(on_packaged, check_compiling, _COMPILED_MODEL)),
         *(('speed', partial(on_packaged, check_speed, name)) for name in _MODELS),
     ]
 
@@ -72,30 +70,19 @@ def check_fast_paths(model: dict[str, Any], device: torch.device, size: Size = _
         fast = copy.deepcopy(plain)
         batch_training_step(fast)
         send_images_ahead(fast)
-        tune_features_for_gpu(fast, compiler=None)
-        gaps = _feature_gaps(fast, plain, batch)
         data = plain.data_preprocessor(batch, True)
+        gaps = {'the images': _gap([fast.data_preprocessor(batch, True)['inputs']], [data['inputs']])}
         features = [level.detach().requires_grad_() for level in plain.extract_feat(data['inputs'])]
         gaps |= _head_gaps(fast, plain, features, data['data_samples'])
     return _verdict(gaps)
 
 
-def check_compiling(model: dict[str, Any], device: torch.device, compiler: str = 'inductor') -> str:
-    """Compare the maps and gradients of a compiled backbone and neck."""
-    batch = random_batch([((96, 64), 1, 0)] * _BATCH_SIZE)
-    with _plain_detector(model, device) as plain, _full_precision():
-        fast = copy.deepcopy(plain)
-        tune_features_for_gpu(fast, compiler)
-        return _verdict(_feature_gaps(fast, plain, batch))
-
-
 def check_speed(model: dict[str, Any], device: torch.device, size: Size = _IMAGE_SIZE, steps: int = 10) -> str:
-    """Time training steps in mixed precision. The batch is ready in memory, and nothing is compiled."""
+    """Time training steps in mixed precision. The batch is ready in memory."""
     batch = random_batch([(size, _OBJECTS, 0)] * _BATCH_SIZE)
-    fast_paths = TuningSpec(cpu=False, gpu=True, batched=True, compile=False)
     with _plain_detector(model, device) as detector:
-        plain = _step_seconds(copy.deepcopy(detector), TuningSpec(cpu=False), batch, device, steps)
-        fast = _step_seconds(detector, fast_paths, batch, device, steps)
+        plain = _step_seconds(copy.deepcopy(detector), TuningSpec(cpu=False, batched=False), batch, device, steps)
+        fast = _step_seconds(detector, TuningSpec(cpu=False, batched=True), batch, device, steps)
     times = f'{1000 * fast:.0f} ms against {1000 * plain:.0f} ms'
     return f'{plain / fast:.2f} times as fast as the plain path: {times} at batch {_BATCH_SIZE}'
 
@@ -150,29 +137,13 @@ def _step_seconds(detector: Any, tuning: TuningSpec, batch: dict[str, Any], devi
     tune_model(detector, tuning, device)
     # The weights stay as they are, so that both paths get the same proposals.
     config = dict(type='OptimWrapper', optimizer=dict(type='SGD', lr=0.0, momentum=0.9))
-    tune_optimizer(config, tuning, device)
     optimizer = build_optim_wrapper(detector, with_amp(config, device))
-    if tuning.gpu and device.type == 'cuda':  # as the loader would
-        batch = dict(batch, inputs=[image.pin_memory() for image in batch['inputs']])
     for _ in range(2):  # the first lap warms up
         start = time.perf_counter()
         for _ in range(steps):
             detector.train_step(batch, optimizer)
         torch.get_device_module(device).synchronize()
     return (time.perf_counter() - start) / steps
-
-
-def _feature_gaps(fast: Any, plain: Any, batch: dict[str, Any]) -> dict[str, float]:
-    maps = []
-    gradients = []
-    for detector in (fast, plain):
-        detector.eval()  # a compiled graph would drop other paths and neurons
-        for part in (detector.backbone, detector.neck):
-            part.training = True  # which is when it runs compiled
-        maps.append(detector.extract_feat(detector.data_preprocessor(batch, True)['inputs']))
-        learning = [weight for weight in detector.parameters() if weight.requires_grad]
-        gradients.append(_gradients([level.square().mean() for level in maps[-1]], learning))
-    return {'feature maps': _gap(*maps), "the backbone's and neck's gradients": _gap(*gradients)}
 
 
 def _head_gaps(fast: Any, plain: Any, features: list[Tensor], samples: list[Any]) -> dict[str, float]:

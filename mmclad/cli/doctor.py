@@ -20,7 +20,7 @@ from mmclad.errors import InputError, MmcladError
 
 _PACKAGES = ('mmclad', 'torch', 'torchvision', 'numpy', 'cv2', 'mmengine', 'mmcv', 'mmdet', 'timm')
 _ADVICE = 'docs/install.md has versions that work together.'
-_GPU_ADVICE = 'docs/training.md says what to switch off.'
+_GPU_ADVICE = 'Set tuning.gpu=False.'
 
 
 def declare_doctor(parser: ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def declare_doctor(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--fetch', action='store_true', help="download the config's weights, for nodes that are offline"
     )
-    parser.add_argument('--gpu', action='store_true', help="also compare the GPU's fast paths with the plain ones")
+    parser.add_argument('--gpu', action='store_true', help="also compare the GPU's fast path with the plain one")
 
 
 def run_doctor(

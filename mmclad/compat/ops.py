@@ -28,7 +28,7 @@ _GAUSSIAN_DECAY = 2
 
 
 def is_compiled_op(module: nn.Module) -> bool:
-    """Whether a module is one of ``mmcv.ops``, whose kernels take neither bfloat16 nor channels last."""
+    """Whether a module is one of ``mmcv.ops``, whose kernels take no bfloat16."""
     return any(kind.__module__.startswith('mmcv.ops.') for kind in type(module).__mro__)
 
 

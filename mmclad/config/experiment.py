@@ -49,6 +49,7 @@ _FREE_ON_RESUME = (
     'scenario.keep_empty',
     'gate',
     'checkpoint',
+    'tuning.gpu',  # it draws other numbers, but no run on a GPU is exact
     'train_dataloader.num_workers',
     'test_dataloader.num_workers',
     'default_hooks.logger',

@@ -174,13 +174,8 @@ class TuningSpec(Section):
     """The ``tuning`` key: which speed-ups are on."""
 
     cpu: bool = True
-    gpu: bool = False
-    compile: bool = True  # with the GPU's tuning
+    gpu: bool = True
     batched: bool | None = None  # R-CNN's step for all images at once. Unset, it comes with the GPU's tuning
-
-    def is_on(self, device_type: str) -> bool:
-        """Whether the speed-ups for this kind of device are on."""
-        return self.cpu if device_type == 'cpu' else self.gpu
 
 
 class EvaluationSpec(Section):

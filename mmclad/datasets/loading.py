@@ -54,17 +54,10 @@ def tune_pipeline(pipeline: Compose, keeps_pixels: bool) -> None:
         load.resize = resize
 
 
-def build_loader(dataset: Dataset[Any], batches: Iterable[Any], workers: int, pinned: bool = False) -> DataLoader:
+def build_loader(dataset: Dataset[Any], batches: Iterable[Any], workers: int) -> DataLoader:
     """A loader whose batches are lists of packed images."""
     # Without a generator of its own, a loader draws from torch's global one.
-    return DataLoader(
-        dataset,
-        batch_sampler=batches,
-        num_workers=workers,
-        collate_fn=list,
-        pin_memory=pinned,
-        generator=torch.Generator(),
-    )
+    return DataLoader(dataset, batch_sampler=batches, num_workers=workers, collate_fn=list, generator=torch.Generator())
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
+import torch
 from mmdet.models import BaseDetector, BatchSyncRandomResize, YOLOXHead
 from mmengine.dataset import pseudo_collate
 from mmengine.hooks import Hook
@@ -24,7 +25,6 @@ from mmclad.methods.distillation import Distiller
 from mmclad.methods.pixels import hide_ignored
 from mmclad.registry import LOOPS, MODELS
 from mmclad.seeding import derive_seed, reseed
-from mmclad.speedups.switches import LossReader
 
 
 @MODELS.register_module()
@@ -93,20 +93,12 @@ class TaskLoop(StepLoop):
     """An iteration is one optimizer step, made of ``accumulation`` passes over parts of its batch."""
 
     def __init__(
-        self,
-        runner: Runner,
-        dataloader: DataLoader,
-        stage: Stage,
-        first_step: int,
-        accumulation: int,
-        ranks: Ranks,
-        reads_late: bool,
+        self, runner: Runner, dataloader: DataLoader, stage: Stage, first_step: int, accumulation: int, ranks: Ranks
     ) -> None:
         super().__init__(runner, dataloader, first_step, stage.steps, stage.epoch_length)
         self.stage = stage
         self._accumulation = accumulation
         self._ranks = ranks
-        self._losses: LossReader[tuple[int, list[PackedImage]]] = LossReader(reads_late)
 
     def run(self) -> nn.Module:
         with closing(self._load_batches()) as self._batches:
@@ -124,11 +116,12 @@ class TaskLoop(StepLoop):
             share = pseudo_collate(batch[part :: self._accumulation])
             for name, value in runner.model.train_step(share, runner.optim_wrapper).items():
                 losses[name] = losses.get(name, 0) + value.detach() / self._accumulation
-        (step, batch), outputs = self._losses.read((self.iter, batch), losses)
+        values = torch.stack([value.float() for value in losses.values()]).tolist()  # the host waits only once
+        outputs = dict(zip(losses, values, strict=True))
         with self._ranks.sharing_errors():
             if not math.isfinite(outputs['loss']):
                 images = ', '.join(packed['data_samples'].get('img_path', '?') for packed in batch)
-                raise diverged(outputs, f'step {step + 1} of task "{self.stage.name}"', images)
+                raise diverged(outputs, f'step {self.iter + 1} of task "{self.stage.name}"', images)
         shares = self._ranks.gather(outputs)
         outputs = {name: sum(share[name] for share in shares) / len(shares) for name in list(outputs)}
         runner.call_hook('after_train_iter', batch_idx=self.iter, data_batch=data_batch, outputs=outputs)

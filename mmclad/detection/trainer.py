@@ -150,20 +150,18 @@ class DetectionTrainer(Trainer[DetectionPlan]):
         self.record.steps[self.task] = self.stage.steps
         self.ranks.on_main(lambda: check_stored_images(self.stage.data.replayed))
         self.ranks.on_main(lambda: self.folder.write_record(self.record))
-        is_tuned_gpu = self.ranks.device.type == 'cuda' and self.settings.tuning.gpu
         loop = dict(
             type='mmclad.TaskLoop',
             stage=self.stage,
             first_step=self.first_step,
             accumulation=self.experiment.config.optim_wrapper.accumulative_counts,
             ranks=self.ranks,
-            reads_late=is_tuned_gpu,
         )
         learner = MODELS.build(dict(type='mmclad.DetectionLearner', detector=self.model, methods=self.methods))
-        self.run_steps(learner, self._loader(pinned=is_tuned_gpu), loop, [YOLOXStateHook(self.model)])
+        self.run_steps(learner, self._loader(), loop, [YOLOXStateHook(self.model)])
         gc.collect()  # a Runner is full of cycles, and its DDP wrapper must be gone before the next one is made
 
-    def _loader(self, pinned: bool) -> DataLoader:
+    def _loader(self) -> DataLoader:
         stage = self.stage
         spec = self.settings.train_dataloader
         part = dict(type='mmclad.FrameDataset', classes=self.settings.scenario.classes, pipeline=self.train_pipeline())
@@ -182,7 +180,7 @@ class DetectionTrainer(Trainer[DetectionPlan]):
             epoch_length=stage.epoch_length,
             repeat_below=spec.repeat_below,
         )
-        return build_loader(dataset, DATA_SAMPLERS.build(batches), spec.num_workers, pinned)
+        return build_loader(dataset, DATA_SAMPLERS.build(batches), spec.num_workers)
 
 
 @dataclass(frozen=True)

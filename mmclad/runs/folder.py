@@ -241,7 +241,7 @@ class RunFolder:
         if builds or any(key.partition('.')[0] not in Settings.model_fields for key in options or ()):
             with as_input_error(str(path)):
                 check_imports(config, self.path)
-        return experiment_of(config, path, options)
+        return experiment_of(migrate.settings(config), path, options)
 
     def check_same_config(self, experiment: Experiment) -> None:
         """Refuse to resume with a config that would learn something else."""

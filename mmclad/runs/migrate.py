@@ -55,6 +55,12 @@ def config(folder: 'RunFolder') -> tuple[ConfigDict, Path] | None:
     return None if folder.stored_config.is_file() else (read_literal_config(folder.config), folder.config)
 
 
+def settings(config: ConfigDict) -> ConfigDict:
+    """A stored config, which has the keys that were defaults then. Nothing is compiled any more."""
+    (config.get('tuning') or {}).pop('compile', None)
+    return config
+
+
 def results(content: Content, folder: 'RunFolder') -> Content:
     """A run's ``results.json``, which did not say when the run finished, or whether it began with ``train MODEL``."""
     content['run'].setdefault('date', None)  # the file's own time is lost when a run is copied

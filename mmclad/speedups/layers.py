@@ -11,7 +11,6 @@ from mmcv.cnn import fuse_conv_bn
 from mmcv.ops import RoIAlign
 from mmdet.models import DetDataPreprocessor, ResNet
 from mmdet.models.backbones.resnet import BasicBlock, Bottleneck
-from mmdet.models.backbones.swin import WindowMSA
 from mmdet.models.layers import ResLayer
 from torch import Tensor, nn
 from torch.nn import functional
@@ -30,26 +29,6 @@ def swap_forward(model: nn.Module, tuned: Any) -> None:
 def mix_in(module: nn.Module, tuned: type) -> None:
     """Put the methods of ``tuned`` before those of the module's own class."""
     module.__class__ = _mixed(tuned, cast(type, type(module)))
-
-
-class FusedWindowMSA(WindowMSA):
-    """Swin's window attention, through torch's ``scaled_dot_product_attention``."""
-
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        windows, tokens, _ = x.shape
-        query, key, value = self.qkv(x).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        bias = self.relative_position_bias_table[self.relative_position_index].permute(2, 0, 1)[None]
-        if mask is not None:
-            bias = (bias + mask[:, None]).repeat(windows // len(mask), 1, 1, 1)
-        bias = bias.to(query.dtype).contiguous().expand(windows, -1, tokens, tokens)
-        dropout = self.attn_drop.p if self.training else 0
-        attended = functional.scaled_dot_product_attention(query, key, value, bias, dropout, scale=self.scale)
-        return self.proj_drop(self.proj(attended.transpose(1, 2).flatten(2)))
-
-
-def compile_training(part: nn.Module, backend: str = 'inductor') -> None:
-    """Make a module run compiled while it trains."""
-    part.__class__ = _compiling(cast(type, type(part)), backend)
 
 
 class FlippingPreprocessor(DetDataPreprocessor):
@@ -209,19 +188,6 @@ def given_frozen_maps(backbone: nn.Module, maps: Sequence[Tensor]) -> Iterator[N
 @cache
 def _mixed(tuned: type, plain: type) -> type[nn.Module]:
     return tuned if issubclass(tuned, plain) else type(plain.__name__, (tuned, plain), {})
-
-
-@cache
-def _compiling(plain: Any, backend: str) -> type[nn.Module]:
-    """A subclass that compiles ``forward``, so that hooks stay outside the graph and each copy uses its weights."""
-    compiled = torch.compile(plain.forward, backend=backend)
-
-    def forward(self: nn.Module, *inputs: Any) -> Any:
-        # A graph would not notice an inner hook that comes later, as an adapter's does.
-        is_hooked = any(inner._forward_hooks for inner in self.modules() if inner is not self)
-        return (compiled if self.training and not is_hooked else plain.forward)(self, *inputs)
-
-    return type(plain.__name__, (plain,), dict(forward=forward))
 
 
 def _taps(start: Tensor, end: Tensor, size: int, bins: int, sampling_ratio: int) -> tuple[Tensor, Tensor]:

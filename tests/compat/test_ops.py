@@ -6,7 +6,6 @@ from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
 
 from mmclad.compat.extension import MissingOpError, uses_stand_in
 from mmclad.engine.runner import keep_boxes_in_float32
-from mmclad.speedups.switches import tune_features_for_gpu
 
 ops = pytest.importorskip('mmcv.ops')
 
@@ -88,11 +87,3 @@ def test_in_mixed_precision_mmcvs_ops_are_given_float32():
     keep_boxes_in_float32(attention)
     with torch.autocast('cpu', torch.bfloat16):
         assert attention(query, **places).equal(plain)
-
-
-def test_on_a_gpu_a_part_with_mmcvs_ops_keeps_plain_memory():
-    model = torch.nn.Module()
-    model.backbone = torch.nn.Sequential(ops.DeformConv2dPack(4, 4, 3))
-    model.neck = torch.nn.Conv2d(4, 4, 3)
-    tune_features_for_gpu(model, compiler=None)
-    assert (model.backbone[0].weight.is_contiguous(), model.neck.weight.is_contiguous()) == (True, False)

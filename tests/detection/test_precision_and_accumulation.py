@@ -91,7 +91,7 @@ def test_accumulation_gives_the_gradient_of_the_whole_batch(mmclad, scenes, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ('gpus', 'flags'), [(1, []), (1, ['--amp']), (2, ['--amp']), (1, ['--amp', '--cfg-options', 'tuning.gpu=True'])]
+    ('gpus', 'flags'), [(1, []), (1, ['--amp']), (2, ['--amp']), (1, ['--amp', '--cfg-options', 'tuning.gpu=False'])]
 )
 def test_on_gpus(scenes, tmp_path, gpus, flags):
     visible = with_gpus(gpus)
@@ -102,5 +102,5 @@ def test_on_gpus(scenes, tmp_path, gpus, flags):
     assert done.returncode == 0, done.stderr
     results = read(tmp_path / 'results.json')
     assert (results['run']['device'], results['run']['resumed_from']) == ('cuda', [[1, 1]])
-    again = json.loads(finish(start_mmclad(['test', tmp_path, '--json'], **visible)).stdout)
+    again = json.loads(finish(start_mmclad(['test', tmp_path, '--json', '--allow-import', 'probes'], **visible)).stdout)
     assert again['matrix'][0] == pytest.approx(results['matrix'][-1], abs=0.1)

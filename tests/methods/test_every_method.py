@@ -7,7 +7,7 @@ from support import finish, start_mmclad, train_arguments, weights, with_gpus
 from mmclad.registry import METHODS
 from mmclad.speedups import switches
 
-TUNING = f'tuning={dict(cpu=False, gpu=True, batched=True, compile=False)}'  # `batched` holds on a CPU too
+TUNING = f'tuning={dict(cpu=False, batched=True)}'  # `batched` holds on a CPU too
 DAY_AND_NIGHT = [
     dict(name='day', where=dict(period='Daytime')),
     dict(name='night', where=dict(period='Night'), unlabelled=dict(footage=['SSLAD-2D/labeled/train'], max_frames=4)),

@@ -43,9 +43,7 @@ def test_doctor_prints_a_line_for_each_check(mmclad, monkeypatch):
     monkeypatch.setattr(doctor, '_gpu', lambda: 'a CPU stands in')
     monkeypatch.setattr(switches, 'cpu_has_bfloat16', lambda: True)  # or AMP would be float32 on an older CPU
     monkeypatch.setattr(selftest, '_MODELS', ['faster-rcnn_tiny'])
-    smaller = dict(
-        check_fast_paths=dict(size=SIZE), check_compiling=dict(compiler='eager'), check_speed=dict(size=SIZE, steps=1)
-    )
+    smaller = dict(check_fast_paths=dict(size=SIZE), check_speed=dict(size=SIZE, steps=1))
     for name, settings in smaller.items():
         monkeypatch.setattr(selftest, name, partial(getattr(selftest, name), **settings))
     checks = selftest.self_test(CPU)
@@ -55,7 +53,6 @@ def test_doctor_prints_a_line_for_each_check(mmclad, monkeypatch):
     assert done.status == 0, done.out
     lines = {line[:12].strip(): line[13:] for line in done.out.splitlines()}
     assert float(lines['fast paths'].split()[-1]) < 1e-4
-    assert float(lines['compiling'].split()[-1]) < 1e-4
     assert re.match(r'faster-rcnn_tiny is \d+\.\d\d times as fast', lines['speed'])
 
 

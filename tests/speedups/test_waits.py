@@ -14,7 +14,7 @@ def waits_in_a_step(mmclad, scenes, tmp_path_factory):
         settings = [
             'scenario.order=[city]',
             'train_cfg.max_iters=2',
-            f'tuning={dict(cpu=False, gpu=True, batched=batched, compile=False)}',
+            f'tuning={dict(cpu=False, batched=batched)}',
             f'custom_hooks={[dict(type="WaitCountHook", out=str(folder / "waits.json"))]}',
         ]
         flags = ['--limit', 8, '--cfg-options', *settings, *options]
