@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
+from support import python, with_gpus
 
 from mmclad.compat.extension import MissingOpError, uses_stand_in
 from mmclad.engine.runner import keep_boxes_in_float32
@@ -87,3 +88,35 @@ def test_in_mixed_precision_mmcvs_ops_are_given_float32():
     keep_boxes_in_float32(attention)
     with torch.autocast('cpu', torch.bfloat16):
         assert attention(query, **places).equal(plain)
+
+
+ON_BOTH_DEVICES = """
+import mmclad, torch
+from mmcv import ops
+from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
+from support import assert_near
+
+def results(device):
+    torch.manual_seed(0)
+    corners, scores, maps = (torch.rand(size).to(device) for size in ((20, 2), (20,), (1, 2, 4, 4)))
+    boxes = torch.cat([corners, corners + 1], 1)
+    maps.requires_grad_()
+    places = corners[:2].view(1, 1, 1, 1, 2, 2)
+    shapes, starts, labels = (torch.tensor(values, device=device) for values in ([[4, 4]], [0], [0, 1, 4, 2] * 2))
+    outputs = [
+        ops.roi_align(maps, torch.cat([0 * scores[:, None], boxes], 1), 2),
+        ops.sigmoid_focal_loss(maps.view(8, 4), labels, 2.0, 0.25, None, 'none'),
+        MultiScaleDeformableAttnFunction.apply(maps.view(1, 16, 1, 2), shapes, starts, places, places[..., 0], 64),
+    ]
+    gradients = [torch.autograd.grad(output.sin().sum(), maps)[0] for output in outputs]
+    kept = [ops.nms(boxes, scores, 0.5)[0], ops.soft_nms(boxes, scores, 0.5)[0]]
+    return [tensor.detach().cpu() for tensor in (*outputs, *gradients, *kept)]
+
+assert_near(results('cuda'), results('cpu'))
+print('equal')
+"""
+
+
+@pytest.mark.slow
+def test_on_a_gpu_the_ops_give_what_they_give_on_a_cpu():
+    assert python(ON_BOTH_DEVICES, **with_gpus(1)).endswith('equal')
