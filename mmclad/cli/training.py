@@ -104,6 +104,7 @@ def declare_sweep(parser: ArgumentParser) -> None:
     """The arguments of ``sweep``."""
     parser.add_argument('configs', nargs='+', metavar='CONFIG', help=f'{flags.CONFIG_HELP}. The first is the baseline')
     parser.add_argument('--seeds', nargs='+', action='extend', type=int, default=[], metavar='S', help='default: 0')
+    flags.add_list(parser, '--one-seed', 'CONFIG', 'further configs, which run with the first seed alone')
     flags.add_list(parser, '--orders', 'TASK,TASK', 'orders of the tasks to average over, each with every seed')
     flags.add_list(parser, '--grid', 'KEY=A,B', "values to try on val; each config's best is then scored on test")
     parser.add_argument(

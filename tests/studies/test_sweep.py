@@ -50,6 +50,16 @@ def rows(path):
 
 
 @pytest.mark.slow
+def test_some_configs_run_with_the_first_seed_alone(mmclad, scenes, started, tmp_path):
+    rival = config(tmp_path, 'rival.py', f"_base_ = {QUICK!r}\nmethods = [dict(type='Temperature')]")
+    sweep = ['sweep', QUICK, '--seeds', 5, 3, '--one-seed', rival, '--work-dir', tmp_path, '--data-root', scenes]
+    assert mmclad(*sweep, '--limit', 2, '--cfg-options', 'scenario.order=[city]').status == 0
+    runs = sorted(run.relative_to(tmp_path).as_posix() for run in tmp_path.glob('*/seed*'))
+    assert runs == ['mine_rival/seed5', 'tests_quick_config/seed3', 'tests_quick_config/seed5']
+    assert [row['seeds'] for row in rows(tmp_path / 'table.csv')] == ['2', '1']
+
+
+@pytest.mark.slow
 def test_a_first_task_is_trained_once_and_a_second_call_trains_nothing(mmclad, refused, scenes, started, tmp_path):
     # Temperature changes the model, so its first task serves no other run, although it is named first.
     tempered = config(tmp_path, 'tempered.py', f"_base_ = {QUICK!r}\nmethods = [dict(type='Temperature')]")
