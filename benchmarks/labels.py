@@ -17,6 +17,9 @@ _LINKS_PER_FILE = 10_000
 _BOXES = np.random.default_rng(0).uniform(8, (980, 420, 300, 300), (20, 4)).round(6).tolist()
 _OBJECTS = [(index % len(_CLASSES), box) for index, box in enumerate(_BOXES)]
 _PARSE = "import json; kept = json.load(open(labels, 'rb'))"
+_READ_COCO = (
+    'from pathlib import Path; from mmclad.datasets.formats.coco import read_coco; kept = read_coco(Path(labels))'
+)
 _READ = f"""
 from mmclad.config.schema import ScenarioSpec
 from mmclad.datasets.scenario import Scenario
@@ -27,13 +30,18 @@ kept = Scenario(ScenarioSpec(classes={_CLASSES}, tasks=[task])).all_splits()
 
 
 def read_labels(folder: Path, images: int = 100_000) -> Figures:
-    """Time the reading of COCO and BDD100K files, against Python's parser, which checks nothing and opens no image."""
+    """Time the reading of COCO and BDD100K files, against Python's parser, which checks nothing and opens no image.
+
+    ``coco_alone`` opens no image either.
+    """
     _write_images(folder / 'images', images)
     files = dict(coco=_coco(folder, images), bdd100k=_bdd(folder, images))
-    return {
+    figures = {
         name: with_speedup(dict(json=_measure(_PARSE, folder, file), ours=_measure(_READ, folder, file)))
         for name, file in files.items()
     }
+    alone = dict(json=figures['coco']['json'], ours=_measure(_READ_COCO, folder, files['coco']))
+    return dict(figures, coco_alone=with_speedup(alone))
 
 
 def read_other_labels(folder: Path, images: int = 10_000) -> Figures:

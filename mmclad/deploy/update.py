@@ -20,7 +20,8 @@ from mmclad.runs.trackers import inherited_trackers
 logger = logging.getLogger(__name__)
 
 _AND_NEW = ', and new data'
-_FITTED = ['model', 'train_pipeline', 'optim_wrapper', 'param_scheduler']  # to a public model's new classes
+# What an update may choose by its data, its machine or its release.
+_RECIPE = ('model', 'methods', 'train_cfg', 'train_pipeline', 'train_dataloader', 'optim_wrapper', 'param_scheduler')
 
 
 def update_experiment(
@@ -63,26 +64,20 @@ def update_experiment(
         config.scenario = scenario_with_new_classes(data, scenario, add_classes)
     else:
         config.scenario = data.scenario(scenario.classes, scenario.class_map)
-    if add_classes is not None and not has_branches:
-        config.methods = _with_new_class_methods(config.methods, config.model, folder)
     if unlabelled:
         config.scenario.tasks[0].unlabelled = data.footage(unlabelled, every)
     if teachers:
         config.scenario.tasks[0].unlabelled.teachers = list(teachers)
-    elif untaught:
-        config.methods = _with_unlabelled_methods(config.methods)
     classes = list(config.scenario.classes)
     config.scenario.origin = scenario.origin and scenario.origin.removesuffix(_AND_NEW) + _AND_NEW
-    config.train_cfg = _length(parent, earlier.settings, options)
-    if add_classes is None and not has_branches:  # otherwise the old model's rarest mistakes would be drawn most
-        config.train_dataloader.setdefault('repeat_below', 1)
-    is_fitted = has_branches or bool(add_classes is not None and config.get('public_model'))
-    if folder.has_progress:  # it goes on as it began, on whatever machine and with whatever release
+    if folder.has_progress:  # it goes on as it began
         begun = folder.read_experiment(builds=False).config
-        for key in ['train_cfg', 'train_dataloader', *_FITTED * is_fitted, *['methods'] * has_branches]:
+        for key in _RECIPE:
             config[key] = begun[key]
-    elif is_fitted:
-        _fit_public_model(config, data, len(scenario.classes), has_branches, launcher)
+    else:
+        config.train_cfg = _length(parent, earlier.settings, options)
+        teaches_itself = bool(untaught) and not teachers
+        _choose_recipe(config, data, len(scenario.classes), has_branches, teaches_itself, launcher)
     config.evaluation.split = 'val'
     config.check.data = {name: data.as_setting(path) for name, path in check_data.items()}
     config.visualizer.vis_backends = inherited_trackers(config.visualizer.vis_backends)
@@ -108,13 +103,22 @@ def _length(parent: FinishedRun, settings: Settings, options: Mapping[str, Any])
     return dict(max_iters=length, for_images=spec.for_images or images_per_domain)
 
 
-def _fit_public_model(config: ConfigDict, data: Labels, known: int, has_branches: bool, launcher: str | None) -> None:
-    """The recipe for known classes cannot learn a new one."""
+def _choose_recipe(
+    config: ConfigDict, data: Labels, known: int, has_branches: bool, teaches_itself: bool, launcher: str | None
+) -> None:
+    """Suit the parent's recipe to the new data. The parent has ``known`` classes."""
     from mmclad.deploy.fine_tuning import Machine, learn_in_branches, learn_new_classes
 
+    adds_classes = known < len(config.scenario.classes)
+    if adds_classes and not has_branches:
+        config.methods = _with_new_class_methods(config.methods, config.model)
+    if teaches_itself:
+        config.methods = _with_unlabelled_methods(config.methods)
     if has_branches:
         learn_in_branches(config, known, Machine.here(launcher))
-    else:
+    elif not adds_classes:  # otherwise the old model's rarest mistakes would be drawn most
+        config.train_dataloader.setdefault('repeat_below', 1)
+    elif config.get('public_model'):  # its recipe for known classes cannot learn a new one
         learn_new_classes(config, len(data.as_written()[0].frames), Machine.here(launcher))
 
 
@@ -142,15 +146,13 @@ def without_stored_images(config: ConfigDict) -> None:
                 loss.pop('on', None)
 
 
-def _with_new_class_methods(methods: Sequence[ConfigDict], model: ConfigDict, update: RunFolder) -> list[ConfigDict]:
+def _with_new_class_methods(methods: Sequence[ConfigDict], model: ConfigDict) -> list[ConfigDict]:
     """A run's methods with those for new classes. ``NewRows`` and ``ParentLoss`` gained nothing, and are not added."""
     recipes = read_config(PACKAGED_CONFIGS / '_base_' / 'new_classes.py')
     head = (model.get('roi_head') or model.get('bbox_head') or {}).get('type')
     recipe = [*recipes.methods, *(entry.method for entry in recipes.distillation if head in entry.heads)]
-    wanted = {method.type for method in recipe} - {method.type for method in methods}
-    if update.has_progress:  # it goes on as it began
-        wanted &= {method.type for method in update.read_experiment(builds=False).config.methods}
-    methods = [*methods, *(method for method in recipe if method.type in wanted)]
+    present = {method.type for method in methods}
+    methods = [*methods, *(method for method in recipe if method.type not in present)]
     # The old classes are labelled before new rows take from their scores.
     return sorted(methods, key=lambda method: method.type == 'NewRows')
 
