@@ -75,7 +75,8 @@ class Schedule:
         steps = length if self.spec.max_iters else length * epoch_length
         if self.spec.for_images:
             images = len(data.frames) + len(data.unlabelled)
-            steps = math.ceil(steps * math.sqrt(images / self.spec.for_images))
+            # Never fewer: a short task ends before the old domains have recovered from its high rate.
+            steps = math.ceil(steps * math.sqrt(max(images / self.spec.for_images, 1)))
         return Stage(index, name, data, epoch_length, epoch_length if self.is_trial and steps else steps)
 
     def with_data(self, stage: Stage, data: TrainingData) -> Stage:
