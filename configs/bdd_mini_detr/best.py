@@ -1,4 +1,4 @@
-# The recommended recipe: a class-balanced memory joins each task's data, and the weights go half way back after it.
+# The recommended recipe: a class-balanced memory joins each task's data, and the weights go part way back after it.
 _base_ = 'finetune.py'
 
 methods = [

@@ -131,7 +131,7 @@ class TrainSpec(Section):
 
     max_epochs: PerTask | None = None
     max_iters: PerTask | None = None
-    for_images: PositiveInt | None = None  # what max_iters is meant for. Other tasks scale it by the square root
+    for_images: PositiveInt | None = None  # what max_iters is meant for. Larger tasks scale it by the square root
 
     @model_validator(mode='after')
     def _check_one_length(self) -> 'TrainSpec':

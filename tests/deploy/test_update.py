@@ -63,6 +63,9 @@ def test_the_length_follows_the_root_of_the_new_data_unless_it_is_given(mmclad, 
     plenty = export_footage(tmp_path / 'plenty', 'rain', 40, seed=3)
     assert mmclad(*update(updated, plenty, tmp_path / 'longer', name='rain')).status == 0
     assert read(tmp_path / 'longer' / 'results.json')['run']['steps'] == [0, 6]  # 3 * sqrt(32 / 10), rounded up
+    few = export_footage(tmp_path / 'few', 'rain', 5, seed=4)
+    assert mmclad(*update(updated, few, tmp_path / 'as_long', name='rain')).status == 0
+    assert read(tmp_path / 'as_long' / 'results.json')['run']['steps'] == [0, 3]
     given = update(updated, plenty, tmp_path / 'given', '--cfg-options', 'train_cfg.max_iters=2', name='rain')
     assert mmclad(*given).status == 0
     assert read(tmp_path / 'given' / 'results.json')['run']['steps'] == [0, 2]
