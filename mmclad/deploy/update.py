@@ -124,8 +124,14 @@ def _choose_recipe(
 
 def _with_unlabelled_methods(methods: Sequence[ConfigDict]) -> list[ConfigDict]:
     """A run's methods with the recipe for unlabelled footage, unless it has a teacher of its own."""
+    if any(method.type == 'MeanTeacher' for method in methods):
+        return list(methods)
+    return _with_missing(methods, read_config(PACKAGED_CONFIGS / '_base_' / 'unlabelled.py').methods)
+
+
+def _with_missing(methods: Sequence[ConfigDict], recipe: Sequence[ConfigDict]) -> list[ConfigDict]:
+    """A run's methods, and then those of a recipe whose types it lacks."""
     present = {method.type for method in methods}
-    recipe = [] if 'MeanTeacher' in present else read_config(PACKAGED_CONFIGS / '_base_' / 'unlabelled.py').methods
     return [*methods, *(method for method in recipe if method.type not in present)]
 
 
@@ -151,8 +157,7 @@ def _with_new_class_methods(methods: Sequence[ConfigDict], model: ConfigDict) ->
     recipes = read_config(PACKAGED_CONFIGS / '_base_' / 'new_classes.py')
     head = (model.get('roi_head') or model.get('bbox_head') or {}).get('type')
     recipe = [*recipes.methods, *(entry.method for entry in recipes.distillation if head in entry.heads)]
-    present = {method.type for method in methods}
-    methods = [*methods, *(method for method in recipe if method.type not in present)]
+    methods = _with_missing(methods, recipe)
     # The old classes are labelled before new rows take from their scores.
     return sorted(methods, key=lambda method: method.type == 'NewRows')
 
