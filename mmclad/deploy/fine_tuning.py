@@ -33,7 +33,7 @@ _LEAST_OF_TESTED_SIZE = 0.6  # DETR trains on shortest sides from 480, and is te
 # A branch reads maps from this stride up, or from half of it if the median object spans fewer cells than these.
 _BRANCH_STRIDE = 16
 _LEAST_CELLS = 3
-_BRANCH_RATE = 60  # times the rate of weights that are trained already
+_BRANCH_RATE = 30  # times the rate of weights that are trained already
 _FLIP = dict(type='RandomFlip', prob=0.5)
 _NEW_CLASSES = PACKAGED_CONFIGS / '_base_' / 'public_new_classes.py'
 
@@ -128,7 +128,7 @@ def learn_in_branches(config: ConfigDict, known: int, machine: Machine) -> None:
 
     labelled = scenario.spec.labels_of(scenario.tasks[0])
     if known < len(scenario.classes) or min(labelled) >= groups[0]['first_label']:
-        images_to_see, most_epochs = (20_000, 60) if machine.has_gpu else (2200, 60)
+        images_to_see, most_epochs = (20_000, 60) if machine.has_gpu else (4400, 60)
     else:
         images_to_see, most_epochs = (100_000, 12) if machine.has_gpu else (1000, 4)
     config.train_cfg = dict(max_epochs=min(math.ceil(images_to_see / len(frames)), most_epochs) if frames else 1)

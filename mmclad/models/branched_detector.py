@@ -8,10 +8,13 @@ from functools import cache, partial
 from typing import Any, cast
 
 import torch
-from mmdet.models import FPN, BaseDetector, GFLHead
+from mmcv.cnn import ConvModule
+from mmdet.models import BaseDetector, GFLHead
 from mmdet.registry import MODELS as MMDET_MODELS
 from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import get_box_tensor
 from mmengine.config import ConfigDict
+from mmengine.model import BaseModule
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,9 +25,34 @@ from mmclad.models.hub.frozen import Cache
 from mmclad.registry import MODELS
 
 _PROBE_SIDE = 128
-_COARSEST_STRIDE = 64
-_DROPOUT = 0.2  # of the backbone's channels. Their maps are the same in every epoch, and would be learned by heart
+_COARSEST_STRIDE = 128
+_ANCHOR_CELLS = 3.5  # few, so that an object goes to a level whose cells see all of it
 _NORM = dict(type='GN', num_groups=8)
+# The backbone's maps are the same in every epoch, and would be learned by heart. A few fixed zooms still fit a cache.
+_DROPOUT = 0.1
+_ZOOMS = (1.0, 0.7, 0.5)
+
+
+class NarrowPyramid(BaseModule):
+    """An FPN whose added, coarser levels are on its top-down path. So every level sees what is round a large object."""
+
+    def __init__(self, channels: Sequence[int], width: int, levels: int) -> None:
+        super().__init__(init_cfg=dict(type='Xavier', layer='Conv2d', distribution='uniform'))
+        layer = partial(ConvModule, out_channels=width, norm_cfg=_NORM)
+        self.lateral = nn.ModuleList(layer(count, kernel_size=1, act_cfg=None) for count in channels)
+        self.coarser = nn.ModuleList(
+            layer(width, kernel_size=3, stride=2, padding=1) for _ in range(levels - len(channels))
+        )
+        self.output = nn.ModuleList(layer(width, kernel_size=3, padding=1, act_cfg=None) for _ in channels)
+
+    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        levels = [layer(level) for layer, level in zip(self.lateral, maps, strict=True)]
+        for layer in self.coarser:
+            levels.append(layer(levels[-1]))
+        for at in reversed(range(len(levels) - 1)):
+            levels[at] = levels[at] + functional.interpolate(levels[at + 1], size=levels[at].shape[2:])
+        smoothed = [layer(level) for layer, level in zip(self.output, levels, strict=False)]
+        return (*smoothed, *levels[len(smoothed) :])
 
 
 class Branch(nn.Module):
@@ -39,14 +67,14 @@ class Branch(nn.Module):
         self.levels = [by_stride[step] for step in strides]
         while strides[-1] < _COARSEST_STRIDE:
             strides.append(2 * strides[-1])
-        self.neck = FPN([maps[level].shape[1] for level in self.levels], width, len(strides), norm_cfg=_NORM)
+        self.neck = NarrowPyramid([maps[level].shape[1] for level in self.levels], width, len(strides))
         self.head = GFLHead(
             len(labels),
             width,
             feat_channels=width,
             stacked_convs=2,
             norm_cfg=_NORM,
-            anchor_generator=dict(type='AnchorGenerator', ratios=[1.0], scales=[5], strides=strides),
+            anchor_generator=dict(type='AnchorGenerator', ratios=[1.0], scales=[_ANCHOR_CELLS], strides=strides),
             loss_cls=dict(type='QualityFocalLoss', use_sigmoid=True),
             loss_bbox=dict(type='GIoULoss', loss_weight=2.0),
             train_cfg=ConfigDict(
@@ -185,13 +213,17 @@ class BranchedDetector(BaseDetector):
         return maps
 
     def _branch_loss(self, branch: Branch, inputs: Tensor, samples: list[DetDataSample]) -> dict[str, Any]:
-        by_image = [self._training_maps(image[None], branch.levels) for image in inputs]
+        zoom = _ZOOMS[int(torch.randint(len(_ZOOMS), ()))]
+        by_image = [self._training_maps(image[None], zoom, branch.levels) for image in inputs]
         maps = {level: torch.cat(rows).float() for level, *rows in zip(branch.levels, *by_image, strict=True)}
-        return branch.head.loss(branch(maps), samples)
+        return branch.head.loss(branch(maps), [_zoomed(sample, zoom) for sample in samples])
 
-    def _training_maps(self, image: Tensor, levels: Sequence[int]) -> list[Tensor]:
+    def _training_maps(self, image: Tensor, zoom: float, levels: Sequence[int]) -> list[Tensor]:
         """In bfloat16, which halves the cache. Without a cache they are rounded alike, so that it changes no result."""
-        maps = cache(partial(self._maps, image))
+
+        @cache
+        def maps() -> list[Tensor]:
+            return self._maps(functional.interpolate(image, scale_factor=zoom, mode='bilinear', antialias=True))
 
         def rounded(level: int) -> Tensor:
             return maps()[level].to(torch.bfloat16).contiguous()
@@ -199,8 +231,9 @@ class BranchedDetector(BaseDetector):
         if self._cache is None:
             return list(map(rounded, levels))
         self._backbone_hash = self._backbone_hash or _hash_of(self._map_source)
-        key = hashlib.sha256(f'{self._backbone_hash} {image.device.type} {image.shape}'.encode())
-        key.update(f'{torch.is_autocast_enabled(image.device.type)}'.encode() + image.cpu().float().numpy().tobytes())
+        key = hashlib.sha256(f'{self._backbone_hash} {image.device.type} {image.shape} {zoom}'.encode())
+        key.update(f'{torch.is_autocast_enabled(image.device.type)}'.encode())
+        key.update(image.cpu().float().contiguous().numpy().data)
         return [self._cache(f'{key.hexdigest()}-{level}', partial(rounded, level)).to(image.device) for level in levels]
 
 
@@ -230,6 +263,16 @@ def _loss_of_group(
     terms = loss(inputs[rows], [own[row] for row in rows])
     share = len(teaching) / len(samples)
     return {name: share * (sum(term) if isinstance(term, list) else term) for name, term in terms.items()}
+
+
+def _zoomed(sample: DetDataSample, zoom: float) -> DetDataSample:
+    """What a dense head's loss reads of a sample, for its image scaled by this factor."""
+    shapes = {key: tuple(int(zoom * side) for side in sample.get(key)[:2]) for key in ('img_shape', 'pad_shape')}
+    zoomed = DetDataSample(metainfo=shapes)
+    for key in ('gt_instances', 'ignored_instances'):
+        if (objects := sample.get(key)) is not None:
+            setattr(zoomed, key, objects.new(bboxes=zoom * get_box_tensor(objects.bboxes)))
+    return zoomed
 
 
 def _with_objects(sample: DetDataSample, objects: InstanceData) -> DetDataSample:
