@@ -29,6 +29,7 @@ from mmclad.errors import as_input_error
 from mmclad.files import write_json
 from mmclad.registry import METRICS
 from mmclad.runs.folder import RunFolder
+from mmclad.runs.frame_store import originals
 from mmclad.runs.results import write_truth
 
 logger = logging.getLogger(__name__)
@@ -139,9 +140,12 @@ class Scorer:
         self.inference = inference
         self.splits = splits
         self.spec = spec
-        self.frames = distinct_frames(frame for split in splits for frame in split.frames)
+        frames = distinct_frames(frame for split in splits for frame in split.frames)
+        # A check set holds copies, and their sources may be scored beside them.
+        copies = originals(frame.path for frame in frames)
+        self.frames = [frame for frame in frames if frame.path not in copies]
         self.metric: DomainMAP = METRICS.build(
-            dict(type='mmclad.DomainMAP', splits=splits, classes=inference.classes, spec=spec)
+            dict(type='mmclad.DomainMAP', splits=splits, classes=inference.classes, spec=spec, copies=copies)
         )
 
     def score(self, detector: BaseDetector, on_images: OnImages) -> dict[str, float]:

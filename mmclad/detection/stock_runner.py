@@ -31,19 +31,29 @@ _INNER = 'detector.'
 
 @METRICS.register_module()
 class DomainMAP(BaseMetric):
-    """Scores several splits from one pass over their images. It matches predictions to them by the image's path."""
+    """Scores several splits from one pass over their images. It matches predictions to them by the image's path.
+
+    Args:
+        copies: For each image that the pass leaves out, the one with the same bytes.
+    """
 
     default_prefix = 'continual'
     results: list[tuple[str, Boxes]]
 
     def __init__(
-        self, splits: Sequence[Split], classes: Sequence[str], spec: EvaluationSpec, prefix: str | None = None
+        self,
+        splits: Sequence[Split],
+        classes: Sequence[str],
+        spec: EvaluationSpec,
+        prefix: str | None = None,
+        copies: Mapping[Path, Path] | None = None,
     ) -> None:
         super().__init__(prefix=prefix)
         self.splits = splits
         self.classes = classes
         self.spec = spec
         self.scores: list[dict[str, Any]] = []  # for each split, after the latest pass
+        self._copies = copies or {}
         self._by_image: dict[str, Boxes] = {}
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
@@ -58,6 +68,7 @@ class DomainMAP(BaseMetric):
 
     def compute_metrics(self, results: list[tuple[str, Boxes]]) -> dict[str, float]:
         self._by_image = dict(results)
+        self._by_image |= {_key(copy): self._by_image[_key(original)] for copy, original in self._copies.items()}
         self.scores = [
             score(split.frames, self.detections(split.frames), self.classes, self.spec) for split in self.splits
         ]

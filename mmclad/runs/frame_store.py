@@ -52,6 +52,16 @@ class Contents:
         return bool(digests) and sha256(file) in digests
 
 
+def originals(files: Iterable[Path]) -> dict[Path, Path]:
+    """For each file that repeats the bytes of an earlier one, the first. Only files of the same length are read."""
+    by_length = defaultdict(list)
+    for file in files:
+        by_length[file.stat().st_size].append(file)
+    first: dict[str, Path] = {}
+    found = {file: first.setdefault(sha256(file), file) for same in by_length.values() if same[1:] for file in same}
+    return {file: original for file, original in found.items() if original != file}
+
+
 class FrameStore:
     """A folder of images that are named by their content, with an index of their labels."""
 

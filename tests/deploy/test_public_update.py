@@ -82,6 +82,12 @@ def test_the_old_boxes_stay_and_the_gate_names_what_it_could_not_see(with_trams,
     assert 'never finds these in the check images' in mmclad('gate', with_trams.path).out
 
 
+def test_an_image_that_two_check_sets_have_is_predicted_once(with_trams):
+    sets = [read(with_trams.path / f'check/domain-{column}.json')['images'] for column in range(2)]
+    assert len(sets[0]) == len(sets[1]) > 0
+    assert f'and {len(sets[0])} held out to check on' in (with_trams.path / 'logs/train.log').read_text()
+
+
 def test_it_ships_as_one_graph(with_trams, tmp_path):
     export = api.export(with_trams, format='onnx', out=tmp_path)
     assert export.classes == with_trams.classes
