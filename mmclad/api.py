@@ -583,15 +583,15 @@ def sweep(
     ]
     words = [f'{key}={value!r}' for key, value in keys.items()]
     repeats = list_repeats(seeds, orders, [*keys, *(grid or ())])
-    candidates = list_candidates([*_texts(configs), *_texts(one_seed)], words, parse_grid(typed), len(repeats))
     first_seed = [repeat for repeat in repeats if repeat.seed == seeds[0]]
-    by_config = [repeats] * len(_texts(configs)) + [first_seed] * len(_texts(one_seed))
+    listed = [(config, repeats) for config in _texts(configs)] + [(config, first_seed) for config in _texts(one_seed)]
+    candidates = list_candidates(listed, words, parse_grid(typed))
     workers = ClusterWorkers(jobs, executor, dict(executor_options or {}), root) if executor else Workers(jobs)
     from mmclad.studies.sweep import Scheduler, failed_runs, run_sweep
     from mmclad.studies.tables import tables_output, write_tables
 
     output = tables_output(root)
-    studies = run_sweep(candidates, by_config, root, Scheduler(workers, allow_import), judge_by)
+    studies = run_sweep(candidates, root, Scheduler(workers, allow_import), judge_by)
     tables = [as_text(comparison, has_caption=True) for comparison in write_tables(studies, output)]
     return Report(path=root / 'report.html', tables=tables, failed=[run.name for run in failed_runs(studies)])
 

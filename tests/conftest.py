@@ -10,7 +10,7 @@ os.environ['MMCLAD_TEST_GPUS'] = os.environ.get('MMCLAD_TEST_GPUS', os.environ.g
 os.environ['CUDA_VISIBLE_DEVICES'] = ''
 
 import pytest
-from support import train_arguments
+from support import ALL_METHODS, train_arguments
 
 from mmclad import components  # noqa: F401
 from mmclad.cli import main
@@ -58,6 +58,15 @@ def finished_run(scenes, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv('PROBE_DIR', str(run.parent))
         assert main(train_arguments(scenes, run)) == 0
+    return run
+
+
+@pytest.fixture(scope='session')
+def city_run(scenes, tmp_path_factory):
+    """A run of one domain with all methods, to be updated and not to be changed."""
+    run = tmp_path_factory.mktemp('parent')
+    options = ['scenario.order=[city]', 'train_cfg.max_iters=[2,4]']
+    assert main(train_arguments(scenes, run, '--cfg-options', *options, config=ALL_METHODS)) == 0
     return run
 
 

@@ -6,7 +6,7 @@ import logging
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
@@ -42,9 +42,10 @@ class Repeat:
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A config with one value for each key of the grid. It is run once for each repeat."""
+    """A config with one value for each key of the grid. It is run once for each of its repeats."""
 
     config: str  # as the user named it
+    repeats: Sequence[Repeat]
     values: dict[str, str]
     options: list[str]  # all the words for --cfg-options, with those values
     experiment: Experiment
@@ -92,13 +93,13 @@ def list_repeats(seeds: Sequence[int], orders: Sequence[str | Sequence[str]], ke
 
 
 def list_candidates(
-    configs: Sequence[str], options: Sequence[str], grid: Mapping[str, Sequence[str]], repeats: int
+    configs: Sequence[tuple[str, Sequence[Repeat]]], options: Sequence[str], grid: Mapping[str, Sequence[str]]
 ) -> list[list[Candidate]]:
     """Each config's candidates. A config leaves out the keys that it does not have, as a baseline lacks a method's."""
-    if (count := len(configs) * repeats * math.prod(map(len, grid.values()))) > MAX_RUNS:
+    count = sum(len(repeats) for _, repeats in configs) * math.prod(map(len, grid.values()))
+    if count > MAX_RUNS:
         raise InputError(f'That is {count:,} runs, and a sweep takes up to {MAX_RUNS:,}. Make the grid smaller.')
-    recipes = [f'{path.parent.name}/{path.stem}' for path in (find_config(config).resolve() for config in configs)]
-    plain = [_candidate(config, recipe, options, {}) for config, recipe in zip(configs, recipes, strict=True)]
+    plain = [_plain_candidate(config, repeats, options) for config, repeats in configs]
     by_folder: dict[Path, Candidate] = {}
     for candidate in plain:
         if (other := by_folder.setdefault(candidate.folder, candidate)) is not candidate:
@@ -108,16 +109,14 @@ def list_candidates(
         refusals = [_refusal(candidate, key, values) for candidate in plain]
         if all(refusals):
             raise InputError(str(refusals[0]).replace('--cfg-options', '--grid'))
-        for config, own_grid, refusal in zip(configs, grids, refusals, strict=True):
+        for candidate, own_grid, refusal in zip(plain, grids, refusals, strict=True):
             if refusal:
-                logger.warning('%s runs without %s of the grid. %s', config, key, refusal.rpartition(f'{key}: ')[2])
+                cause = refusal.rpartition(f'{key}: ')[2]
+                logger.warning('%s runs without %s of the grid. %s', candidate.config, key, cause)
             else:
                 own_grid[key] = values
     return [
-        [
-            _candidate(base.config, base.recipe, options, dict(zip(own_grid, values, strict=True)))
-            for values in product(*own_grid.values())
-        ]
+        [_with_values(base, dict(zip(own_grid, values, strict=True))) for values in product(*own_grid.values())]
         for base, own_grid in zip(plain, grids, strict=True)
     ]
 
@@ -135,16 +134,22 @@ def _split(text: str) -> Iterator[str]:
     yield value.strip()
 
 
-def _candidate(config: str, recipe: str, options: Sequence[str], values: dict[str, str]) -> Candidate:
-    words = [*options, *_words(values)]
-    return Candidate(config, values, words, load_experiment(config, parse_options(words)), recipe)
+def _plain_candidate(config: str, repeats: Sequence[Repeat], options: Sequence[str]) -> Candidate:
+    path = find_config(config).resolve()
+    experiment = load_experiment(config, parse_options(options))
+    return Candidate(config, repeats, {}, list(options), experiment, f'{path.parent.name}/{path.stem}')
+
+
+def _with_values(plain: Candidate, values: dict[str, str]) -> Candidate:
+    words = [*plain.options, *_words(values)]
+    return replace(plain, values=values, options=words, experiment=load_experiment(plain.config, parse_options(words)))
 
 
 def _refusal(plain: Candidate, key: str, values: Sequence[str]) -> str | None:
     """Why a config takes none of a key's values."""
     for value in values:
         try:
-            _candidate(plain.config, plain.recipe, plain.options, {key: value})
+            _with_values(plain, {key: value})
             return None
         except InputError as error:
             refusal = str(error)

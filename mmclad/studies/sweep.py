@@ -173,29 +173,25 @@ class Study:
 
 
 def run_sweep(
-    configs: Sequence[list[Candidate]],
-    repeats: Sequence[Sequence[Repeat]],
-    root: Path,
-    scheduler: Scheduler,
-    judge_by: str | None,
+    configs: Sequence[list[Candidate]], root: Path, scheduler: Scheduler, judge_by: str | None
 ) -> list[Study]:
-    """Train all that is not finished. Each config is given as its candidates, and has repeats of its own."""
+    """Train all that is not finished. Each config is given as its candidates."""
 
-    def runs(candidate: Candidate, own: Sequence[Repeat], split: str | None = None) -> Repeats:
-        return [SweepRun(candidate, repeat, split or _split(candidate), root) for repeat in own]
+    def runs(candidate: Candidate, split: str | None = None) -> Repeats:
+        return [SweepRun(candidate, repeat, split or _split(candidate), root) for repeat in candidate.repeats]
 
     studies = []
-    for candidates, own in zip(configs, repeats, strict=True):
-        tuning = [runs(candidate, own, 'val') for candidate in candidates] if len(candidates) > 1 else []
-        final = [] if tuning else runs(candidates[0], own)
+    for candidates in configs:
+        tuning = [runs(candidate, 'val') for candidate in candidates] if len(candidates) > 1 else []
+        final = [] if tuning else runs(candidates[0])
         studies.append(Study(candidates, tuning, final, _judged_by(candidates[0], judge_by)))
     scheduler.train([run for study in studies for group in (*study.tuning, study.final) for run in group])
 
     again = []
-    for study, own in zip(studies, repeats, strict=True):
+    for study in studies:
         if winner := _winner(study):
             is_tested = _split(winner[0].candidate) == 'test'
-            study.final = runs(winner[0].candidate, own) if is_tested else winner
+            study.final = runs(winner[0].candidate) if is_tested else winner
             again += study.final if is_tested else []
     scheduler.train(again)
     return studies

@@ -13,11 +13,10 @@ from PIL import Image
 from probes import steps_seen
 from pycocotools.coco import COCO
 from squares import Squares, write_squares
-from support import ALL_METHODS, edit, read, same_weights, train_arguments, write
+from support import edit, read, same_weights, write
 from videos import write_video
 
 from mmclad import api
-from mmclad.cli import main
 from mmclad.datasets.images import open_rgb
 
 CLASSES = ['Pedestrian', 'Cyclist', 'Car', 'Truck', 'Tram', 'Tricycle']
@@ -31,14 +30,6 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture(scope='module')
 def squares(tmp_path_factory):
     return write_squares(tmp_path_factory.mktemp('squares'))
-
-
-@pytest.fixture(scope='module')
-def parent(scenes, tmp_path_factory):
-    run = tmp_path_factory.mktemp('parent')
-    options = ['scenario.order=[city]', 'train_cfg.max_iters=[2,4]']
-    assert main(train_arguments(scenes, run, '--cfg-options', *options, config=ALL_METHODS)) == 0
-    return run
 
 
 @pytest.fixture(scope='module')
@@ -182,8 +173,8 @@ def test_a_teacher_that_was_mended_after_a_stop_starts_again(teacher_of, night, 
     assert read(tmp_path / 'out/annotations.json')['annotations'] == []
 
 
-def test_the_command_prints_each_class_and_pays_for_a_run_once(mmclad, parent, night, tmp_path):
-    command = 'label', parent, night / 'pool/images', '--out', tmp_path / 'out'
+def test_the_command_prints_each_class_and_pays_for_a_run_once(mmclad, city_run, night, tmp_path):
+    command = 'label', city_run, night / 'pool/images', '--out', tmp_path / 'out'
     done = mmclad(*command, PROBE_DIR=tmp_path)
     assert (done.status, done.out.split()[:6]) == (0, ['class', 'labelled', 'by', 'threshold', 'precision', 'recall'])
     cached = {file: file.stat().st_mtime_ns for file in (tmp_path / 'cache').rglob('*.npy')}
@@ -193,8 +184,8 @@ def test_the_command_prints_each_class_and_pays_for_a_run_once(mmclad, parent, n
 
 
 @pytest.mark.slow
-def test_two_ranks_write_what_one_does(mmclad, parent, night, tmp_path):
-    command = ['label', parent, night / 'pool/images', '--out']
+def test_two_ranks_write_what_one_does(mmclad, city_run, night, tmp_path):
+    command = ['label', city_run, night / 'pool/images', '--out']
     ranks = without_supervisor([*map(str, command), str(tmp_path / 'two')], XDG_CACHE_HOME=tmp_path / 'other')
     assert [rank.returncode for rank in ranks] == [0, 0], ranks
     assert mmclad(*command, tmp_path / 'one').status == 0
@@ -219,13 +210,13 @@ def test_a_mistake_is_refused(squares, tmp_path, keywords, cause):
     assert not (tmp_path / 'out').exists()
 
 
-def update(parent, work_dir, **keywords):
-    return api.update(parent, name='night', work_dir=work_dir, max_drop=100, **keywords)
+def update(city_run, work_dir, **keywords):
+    return api.update(city_run, name='night', work_dir=work_dir, max_drop=100, **keywords)
 
 
-def test_an_update_learns_from_a_teacher_whose_labels_check_nothing(parent, night, teacher_of, tmp_path, monkeypatch):
+def test_an_update_learns_from_a_teacher_whose_labels_check_nothing(city_run, night, teacher_of, tmp_path, monkeypatch):
     monkeypatch.setenv('PROBE_DIR', str(tmp_path))
-    run = update(parent, tmp_path / 'run', unlabelled=night / 'pool/images', teacher=teacher_of())
+    run = update(city_run, tmp_path / 'run', unlabelled=night / 'pool/images', teacher=teacher_of())
     assert any(name.startswith('frame_') for step in steps_seen(tmp_path, 0) for name in step['files'])
     assert 'MeanTeacher' not in [method['type'] for method in read(run.path / 'config.json')['config']['methods']]
     assert (run.gate.gain_measured, run.matrix[1][1]) == (False, None)
@@ -235,24 +226,24 @@ def test_an_update_learns_from_a_teacher_whose_labels_check_nothing(parent, nigh
     assert 'What the teacher taught in night' in (run.path / 'report.html').read_text()
 
     # Its folder serves another update as it is.
-    again = update(parent, tmp_path / 'again', unlabelled=run.path / 'labels')
+    again = update(city_run, tmp_path / 'again', unlabelled=run.path / 'labels')
     assert same_weights(run.path, again.path)
     assert read(again.path / 'predictions/taught-1.json') == read(run.path / 'predictions/taught-1.json')
     for keywords in (dict(data=run.path / 'labels'), dict(data=night / 'val', val_data=run.path / 'labels')):
         with pytest.raises(api.InputError, match='never count as the truth'):
-            update(parent, tmp_path / 'refused', reviewed=True, **keywords)
+            update(city_run, tmp_path / 'refused', reviewed=True, **keywords)
     with pytest.raises(api.InputError, match='never count as the truth'):
-        api.gate(parent, run, data=run.path / 'labels', reviewed=True)
+        api.gate(city_run, run, data=run.path / 'labels', reviewed=True)
 
 
-def test_corrected_frames_come_back_as_a_persons_labels_beside_the_rest(parent, night, teacher_of, tmp_path):
-    api.label(parent, night / 'pool/images', teacher=teacher_of(), out=tmp_path / 'labels')
+def test_corrected_frames_come_back_as_a_persons_labels_beside_the_rest(city_run, night, teacher_of, tmp_path):
+    api.label(city_run, night / 'pool/images', teacher=teacher_of(), out=tmp_path / 'labels')
     export = dict(read(tmp_path / 'labels/annotations.json'), info={})
     for box in export['annotations']:
         del box['score']
         box['bbox'][0] += 2 * (box['image_id'] <= 3)
     write(tmp_path / 'labels/export.json', export)
-    run = update(parent, tmp_path / 'run', unlabelled=tmp_path / 'labels', val_data=night / 'val')
+    run = update(city_run, tmp_path / 'run', unlabelled=tmp_path / 'labels', val_data=night / 'val')
     taught = [image['file_name'] for image in read(run.path / 'predictions/taught-1.json')['images']]
     assert taught == [f'frame_{number:06}.jpg' for number in range(3, 10)]
     remembered = read(run.path / 'memory/memory.json')['tasks']['night']
@@ -260,43 +251,43 @@ def test_corrected_frames_come_back_as_a_persons_labels_beside_the_rest(parent, 
     assert not any('origin' in image for image in remembered)
 
 
-def test_without_images_the_run_keeps_only_the_boxes(parent, night, teacher_of, tmp_path):
+def test_without_images_the_run_keeps_only_the_boxes(city_run, night, teacher_of, tmp_path):
     keywords = dict(unlabelled=night / 'pool/images', val_data=night / 'val', no_images=True)
-    run = update(parent, tmp_path / 'run', teacher=teacher_of(), **keywords)
+    run = update(city_run, tmp_path / 'run', teacher=teacher_of(), **keywords)
     assert not [*run.path.rglob('*.jpg'), *run.path.glob('labels*')]
     assert len(read(run.path / 'predictions/taught-1.json')['images']) == 10
 
 
-def test_a_resumed_update_does_not_ask_the_teacher_again(parent, night, teacher_of, tmp_path, monkeypatch):
+def test_a_resumed_update_does_not_ask_the_teacher_again(city_run, night, teacher_of, tmp_path, monkeypatch):
     keywords = dict(unlabelled=night / 'pool/images', val_data=night / 'val', resume=True)
     with monkeypatch.context() as patch, pytest.raises(api.MmcladError, match='SIGTERM'):
         patch.setenv('PROBE_AT', 'step 1 2')
         patch.setenv('PROBE_DO', 'SIGTERM')
-        update(parent, tmp_path / 'run', teacher=teacher_of(), **keywords)
+        update(city_run, tmp_path / 'run', teacher=teacher_of(), **keywords)
     with pytest.raises(api.InputError, match='already holds a run'):
-        update(parent, tmp_path / 'run', teacher=teacher_of(fails_after=0), **keywords | dict(resume=False))
-    assert update(parent, tmp_path / 'run', teacher=teacher_of(fails_after=0), **keywords).gate.gain_measured
+        update(city_run, tmp_path / 'run', teacher=teacher_of(fails_after=0), **keywords | dict(resume=False))
+    assert update(city_run, tmp_path / 'run', teacher=teacher_of(fails_after=0), **keywords).gate.gain_measured
 
 
-def test_a_folder_that_lacks_a_class_is_refused(parent, night, teacher_of, tmp_path):
+def test_a_folder_that_lacks_a_class_is_refused(city_run, night, teacher_of, tmp_path):
     api.label(teacher_of(), night / 'pool/images', classes='Car,Truck', out=tmp_path / 'labels')
     with pytest.raises(api.InputError, match='Nobody looked for Pedestrian, Cyclist, Tram, Tricycle'):
-        update(parent, tmp_path / 'run', unlabelled=tmp_path / 'labels')
+        update(city_run, tmp_path / 'run', unlabelled=tmp_path / 'labels')
     with pytest.raises(api.InputError, match='labelled already'):
-        update(parent, tmp_path / 'run', unlabelled=tmp_path / 'labels', teacher=teacher_of())
+        update(city_run, tmp_path / 'run', unlabelled=tmp_path / 'labels', teacher=teacher_of())
 
 
-def test_a_teacher_that_finds_nothing_stops_an_update_that_has_nothing_else(parent, night, tmp_path, caplog):
+def test_a_teacher_that_finds_nothing_stops_an_update_that_has_nothing_else(city_run, night, tmp_path, caplog):
     api.label(Knowing(), night / 'pool/images', out=tmp_path / 'labels')
     with pytest.raises(api.InputError, match='sure of no object'):
-        update(parent, tmp_path / 'run', unlabelled=tmp_path / 'labels')
-    assert update(parent, tmp_path / 'run', unlabelled=tmp_path / 'labels', data=night / 'val').gate.gain_measured
+        update(city_run, tmp_path / 'run', unlabelled=tmp_path / 'labels')
+    assert update(city_run, tmp_path / 'run', unlabelled=tmp_path / 'labels', data=night / 'val').gate.gain_measured
     assert 'so it teaches nothing' in caplog.text
 
 
-def test_without_a_teacher_the_plan_names_some(mmclad, parent, night, tmp_path):
+def test_without_a_teacher_the_plan_names_some(mmclad, city_run, night, tmp_path):
     done = mmclad(
-        'update', parent, '--unlabelled', night / 'pool/images', '--name', 'night', '--work-dir', tmp_path / 'run'
+        'update', city_run, '--unlabelled', night / 'pool/images', '--name', 'night', '--work-dir', tmp_path / 'run'
     )
     assert '--teacher hf://facebook/detr-resnet-50 hf://google/owlvit-base-patch32' in done.err
 

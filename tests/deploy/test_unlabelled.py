@@ -10,24 +10,16 @@ from footage import export_footage
 from forked import without_supervisor
 from hub_models import save_model
 from probes import steps_seen
-from support import ALL_METHODS, LABELED, QUICK, annotations, read, same_weights, train_arguments, write
+from support import LABELED, QUICK, annotations, read, same_weights, train_arguments, write
 from videos import write_video
 
-from mmclad.cli import main, run_command
+from mmclad.cli import run_command
 
 PARTS = (
     "methods=[dict(type='Replay',capacity=4,per_batch=1),dict(type='Distillation',losses=[dict(type='RoILoss')]),"
     "dict(type='WeightMerging'),dict(type='DomainPretraining',steps=2),dict(type='Restyle'),"
     "dict(type='MeanTeacher',burn_in=0.25,thresholds=(0.1,0.2)),dict(type='Masking')]"
 )
-
-
-@pytest.fixture(scope='module')
-def parent(scenes, tmp_path_factory):
-    run = tmp_path_factory.mktemp('parent')
-    options = ['scenario.order=[city]', 'train_cfg.max_iters=[2,4]']
-    assert main(train_arguments(scenes, run, '--cfg-options', *options, config=ALL_METHODS)) == 0
-    return run
 
 
 @pytest.fixture(scope='module')
@@ -44,12 +36,12 @@ def update(run, new, *flags):
     return list(map(str, ['update', run, '--name', 'night', '--work-dir', new, '--max-drop', 100, *flags]))
 
 
-def test_footage_alone_makes_a_run_that_says_what_it_did_not_measure(mmclad, parent, night, tmp_path):
-    (checked,) = list((parent / 'check').rglob('*.jpg'))[:1]
+def test_footage_alone_makes_a_run_that_says_what_it_did_not_measure(mmclad, city_run, night, tmp_path):
+    (checked,) = list((city_run / 'check').rglob('*.jpg'))[:1]
     cv2.imwrite(str(tmp_path / 'copy.png'), cv2.imread(str(checked)))
     footage = ['--unlabelled', night / 'drive.mp4', tmp_path / 'copy.png', '--every', 1]
     length = ['--cfg-options', 'train_cfg.max_iters=4']
-    done = mmclad(*update(parent, tmp_path / 'new', *footage, *length), PROBE_DIR=tmp_path)
+    done = mmclad(*update(city_run, tmp_path / 'new', *footage, *length), PROBE_DIR=tmp_path)
     assert done.status == 0, done.err
     assert 'Left out 1 unlabelled frames that are held-out images' in done.err
     new = [[name for name in step['files'] if len(name) < 30] for step in steps_seen(tmp_path, 0)]
@@ -80,18 +72,18 @@ def test_footage_alone_makes_a_run_that_says_what_it_did_not_measure(mmclad, par
     # Labels that arrive later are judged without training, and are the domain's check set from then on.
     reading = ['--map', 'Tram=Truck', '--drop-empty']
     weights = (tmp_path / 'new' / 'model.pth').stat().st_mtime_ns
-    done = mmclad(*update(parent, tmp_path / 'new', *footage, '--resume', '--val-data', night / 'labelled', *reading))
+    done = mmclad(*update(city_run, tmp_path / 'new', *footage, '--resume', '--val-data', night / 'labelled', *reading))
     assert (done.status, read(tmp_path / 'new' / 'gate.json')['gain_measured']) == (0, True)
     assert (tmp_path / 'new' / 'model.pth').stat().st_mtime_ns == weights
     assert [bool(image['boxes']) for image in read(tmp_path / 'new/check/domain-1.json')['images']] == [True] * 6
-    assert mmclad(*update(parent, tmp_path / 'new', *footage, '--resume')).status == 0
+    assert mmclad(*update(city_run, tmp_path / 'new', *footage, '--resume')).status == 0
     assert read(tmp_path / 'new' / 'gate.json')['gain_measured']
 
 
 def test_a_run_without_images_finds_its_unlabelled_check_images_in_the_footage(
-    mmclad, refused, scenes, parent, night, tmp_path
+    mmclad, refused, scenes, city_run, night, tmp_path
 ):
-    assert mmclad(*update(parent, tmp_path / 'new', '--unlabelled', night / 'drive.mp4', '--no-images')).status == 0
+    assert mmclad(*update(city_run, tmp_path / 'new', '--unlabelled', night / 'drive.mp4', '--no-images')).status == 0
     city, rain = (export_footage(tmp_path / name, name, 5, seed=4) for name in ('city', 'rain'))
     later = ['update', tmp_path / 'new', '--data', rain, '--name', 'rain', '--work-dir', tmp_path / 'next']
     assert '--check-data night=PATH' in refused(*later, '--check-data', f'city={city}')
@@ -99,13 +91,13 @@ def test_a_run_without_images_finds_its_unlabelled_check_images_in_the_footage(
     assert [line['domain'] for line in read(tmp_path / 'next/gate.json')['kept_lines'] if not line['name']] == ['night']
 
 
-def test_all_parts_resume_exactly_and_notice_other_footage(mmclad, refused, parent, night, tmp_path):
+def test_all_parts_resume_exactly_and_notice_other_footage(mmclad, refused, city_run, night, tmp_path):
     footage = shutil.copytree(night / 'filmed' / 'images', tmp_path / 'frames')
     flags = ['--unlabelled', footage, '--data', night / 'labelled', '--resume', '--cfg-options', PARTS]
-    assert mmclad(*update(parent, tmp_path / 'whole', *flags)).status == 0
+    assert mmclad(*update(city_run, tmp_path / 'whole', *flags)).status == 0
     assert read(tmp_path / 'whole' / 'gate.json')['gain_measured']
 
-    stopped = update(parent, tmp_path / 'stopped', *flags)
+    stopped = update(city_run, tmp_path / 'stopped', *flags)
     assert mmclad(*stopped, PROBE_AT='step 1 1', PROBE_DO='SIGTERM').status == 143
     (footage / 'frame_000000.jpg').rename(tmp_path / 'away.jpg')
     assert 'the footage of "night" changed' in refused(*stopped)
@@ -115,14 +107,14 @@ def test_all_parts_resume_exactly_and_notice_other_footage(mmclad, refused, pare
 
 
 @pytest.mark.slow
-def test_two_ranks_agree_and_resume_bit_equal(parent, night, tmp_path):
+def test_two_ranks_agree_and_resume_bit_equal(city_run, night, tmp_path):
     flags = ['--unlabelled', night / 'drive.mp4', '--val-data', night / 'labelled', '--resume', '--cfg-options', PARTS]
-    ranks = without_supervisor(update(parent, tmp_path / 'whole', *flags), PROBE_DIR=tmp_path)
+    ranks = without_supervisor(update(city_run, tmp_path / 'whole', *flags), PROBE_DIR=tmp_path)
     assert [rank.returncode for rank in ranks] == [0, 0], ranks
     assert same_weights(tmp_path / 'after-1-rank0.pth', tmp_path / 'after-1-rank1.pth')
     assert read(tmp_path / 'whole' / 'results.json')['columns'] == ['city', 'night']
-    without_supervisor(update(parent, tmp_path / 'killed', *flags), PROBE_AT='step 1 3', PROBE_DO='SIGKILL')
-    assert without_supervisor(update(parent, tmp_path / 'killed', *flags))[0].returncode == 0
+    without_supervisor(update(city_run, tmp_path / 'killed', *flags), PROBE_AT='step 1 3', PROBE_DO='SIGKILL')
+    assert without_supervisor(update(city_run, tmp_path / 'killed', *flags))[0].returncode == 0
     assert same_weights(tmp_path / 'killed', tmp_path / 'whole')
 
 
@@ -153,13 +145,13 @@ def test_a_scenario_picks_its_footage_by_tags_and_works_with_adapters(mmclad, sc
     assert seen == set([record['file_name'] for record in records if record['period'] == 'Night'][:7])  # 1 is val
 
 
-def test_mistakes_are_refused_before_training(refused, scenes, parent, night, tmp_path):
+def test_mistakes_are_refused_before_training(refused, scenes, city_run, night, tmp_path):
     new, video = tmp_path / 'new', night / 'drive.mp4'
-    assert 'Give --data, --unlabelled or both' in refused(*update(parent, new))
-    assert 'needs labelled --data' in refused(*update(parent, new, '--unlabelled', video, '--add-classes'))
-    assert 'does not exist' in refused(*update(parent, new, '--unlabelled', tmp_path / 'absent'))
-    assert 'Give other footage' in refused(*update(parent, new, '--unlabelled', parent / 'check'))
-    assert 'Add MeanTeacher' in refused(*update(parent, new, '--unlabelled', video, '--cfg-options', 'methods=[]'))
+    assert 'Give --data, --unlabelled or both' in refused(*update(city_run, new))
+    assert 'needs labelled --data' in refused(*update(city_run, new, '--unlabelled', video, '--add-classes'))
+    assert 'does not exist' in refused(*update(city_run, new, '--unlabelled', tmp_path / 'absent'))
+    assert 'Give other footage' in refused(*update(city_run, new, '--unlabelled', city_run / 'check'))
+    assert 'Add MeanTeacher' in refused(*update(city_run, new, '--unlabelled', video, '--cfg-options', 'methods=[]'))
     first = f'scenario.tasks.0.unlabelled={dict(footage=str(video), with_labels=False)}'
     assert 'needs labels' in refused(*train_arguments(scenes, new, '--cfg-options', first))
     assert not list(new.rglob('*.pth'))
