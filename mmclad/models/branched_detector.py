@@ -269,9 +269,10 @@ def _zoomed(sample: DetDataSample, zoom: float) -> DetDataSample:
     """What a dense head's loss reads of a sample, for its image scaled by this factor."""
     shapes = {key: tuple(int(zoom * side) for side in sample.get(key)[:2]) for key in ('img_shape', 'pad_shape')}
     zoomed = DetDataSample(metainfo=shapes)
-    for key in ('gt_instances', 'ignored_instances'):
-        if (objects := sample.get(key)) is not None:
-            setattr(zoomed, key, objects.new(bboxes=zoom * get_box_tensor(objects.bboxes)))
+    for key in {'gt_instances', 'ignored_instances'} & set(sample.keys()):
+        objects = sample.get(key).new()
+        objects.bboxes = zoom * get_box_tensor(objects.bboxes)
+        setattr(zoomed, key, objects)
     return zoomed
 
 
