@@ -4,3 +4,5 @@ _base_ = 'finetune.py'
 scenario = dict(
     tasks=[dict(name='car-person', classes=['car', 'person']), dict(name='truck-bus', classes=['truck', 'bus'])]
 )
+# New classes need more steps than a new domain.
+train_cfg = dict(max_iters=[2400, 1500])
