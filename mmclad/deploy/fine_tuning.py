@@ -59,8 +59,13 @@ def recipe(
     has_new_classes: bool = False,
     size: tuple[int, int] | None = None,
 ) -> dict[str, Any]:
-    """The config keys that are chosen. A GPU trains all of the model, and a CPU what comes after the costly parts."""
-    config = model.config | ({} if machine.has_gpu else _frozen(model.config, machine))
+    """The config keys that are chosen. A GPU trains all of the model, and a CPU what comes after the costly parts.
+
+    DETR is the exception, since its decoder makes little of a new class on a frozen backbone.
+    """
+    is_detr = _is_detr(model.config)
+    learns_whole = machine.has_gpu or (is_detr and has_new_classes)
+    config = model.config | ({} if learns_whole else _frozen(model.config, machine))
     if size and 'architecture' in config:  # these fix the anchors of RT-DETR and D-FINE to one size
         fixed = ('anchor_image_size', 'eval_size')
         config['architecture'] = {key: value for key, value in config['architecture'].items() if key not in fixed}
@@ -73,7 +78,7 @@ def recipe(
     flips = [] if is_cached else [_FLIP]  # a flipped image would be encoded again
     chosen = ConfigDict(
         model=config,
-        amp=config.get('frozen_dtype') == 'bfloat16',
+        amp=is_detr and machine.has_bfloat16 and not machine.has_gpu,
         methods=[dict(type='FeatureCache')] if is_cached else [],
         train_pipeline=[load, dict(type='LoadAnnotations'), resize, *flips, pack],
         test_pipeline=[load, resize, pack],
@@ -93,7 +98,7 @@ def learn_new_classes(config: ConfigDict, images: int, machine: Machine) -> None
     """
     config.update(read_config(_NEW_CLASSES))
     model = config.model
-    if model.get('architecture', {}).get('model_type') == 'detr':
+    if _is_detr(model):
         model.auxiliary_loss = True
         model.architecture = dict(model.architecture, dropout=0.0)
     if model.get('frozen') == 'encoder':
@@ -153,11 +158,15 @@ def _batch_size(least: int, machine: Machine) -> int:
     return machine.processes * math.ceil(least / machine.processes)
 
 
+def _is_detr(model: Mapping[str, Any]) -> bool:
+    return model.get('architecture', {}).get('model_type') == 'detr'
+
+
 def _frozen(model: dict[str, Any], machine: Machine) -> dict[str, Any]:
     if model['type'] != 'HubDetector':
         is_resnet = model['backbone']['type'] in ('ResNet', 'ResNeXt')
         return dict(backbone=dict(model['backbone'], frozen_stages=4)) if is_resnet else {}
-    if model['architecture']['model_type'] != 'detr':
+    if not _is_detr(model):
         return dict(frozen='backbone')
     return dict(frozen='encoder', frozen_dtype='bfloat16' if machine.has_bfloat16 else 'float32')
 

@@ -349,11 +349,11 @@ def test_the_packaged_configs_train_with_a_small_detr_in_place_of_theirs(detr, s
 
 @pytest.mark.parametrize('has_gpu', [False, True])
 @pytest.mark.parametrize('images', [100, 222, 5000])
-def test_a_class_that_the_weights_lack_gets_a_learning_encoder_and_many_steps(has_gpu, images):
+def test_a_class_that_the_weights_lack_has_all_of_detr_learn_for_many_steps(has_gpu, images):
     model = PublicModel(dict(type='HubDetector', architecture=dict(model_type='detr')), '', [], (1333, 800), True)
     frame = Frame(1, Path(), (640, 360), {}, np.array([[0, 0, 50, 50]]), np.zeros(1), np.zeros(1))
     chosen = recipe(model, [frame] * images, Machine(has_gpu, has_bfloat16=False), has_new_classes=True)
-    assert chosen.model.get('frozen') == (None if has_gpu else 'backbone')
+    assert (chosen.model.get('frozen'), chosen.methods) == (None, [])
     assert chosen.train_cfg.max_epochs * images / chosen.train_dataloader.batch_size >= 1200
     assert 'dropout' not in model.config['architecture']
 
