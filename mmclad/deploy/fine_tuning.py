@@ -133,7 +133,7 @@ def learn_in_branches(config: ConfigDict, known: int, machine: Machine) -> None:
 
     labelled = scenario.spec.labels_of(scenario.tasks[0])
     if known < len(scenario.classes) or min(labelled) >= groups[0]['first_label']:
-        images_to_see, most_epochs = (20_000, 60) if machine.has_gpu else (4400, 60)
+        images_to_see, most_epochs = (20_000, 60) if machine.has_gpu else (8800, 60)
     else:
         images_to_see, most_epochs = (100_000, 12) if machine.has_gpu else (1000, 4)
     config.train_cfg = dict(max_epochs=min(math.ceil(images_to_see / len(frames)), most_epochs) if frames else 1)
