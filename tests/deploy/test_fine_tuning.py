@@ -38,6 +38,7 @@ from mmclad.runs.folder import RunFolder
 from mmclad.runs.run import FinishedRun
 
 SHORT = ['--cfg-options', 'train_cfg.max_epochs=2']
+KNOWN = ['--map', 'Cyclist=', 'Tricycle=', 'Tram=']  # so that DETR's first parts stay frozen, and are cached
 PROBED = [*SHORT, "custom_hooks=[{'type': 'Probe'}]", 'custom_imports.imports=[probes]']
 
 
@@ -104,7 +105,7 @@ def run(detr, day, tmp_path_factory):
     """A run whose model folder is gone. It does not know trucks."""
     place = tmp_path_factory.mktemp('run')
     model = shutil.copytree(detr, place / 'model')
-    assert main(training(model, day, place / 'run', '--map', 'Truck=', *SHORT)) == 0
+    assert main(training(model, day, place / 'run', *KNOWN, 'Truck=', *SHORT)) == 0
     shutil.rmtree(model)
     return place / 'run'
 
@@ -233,7 +234,7 @@ def test_a_model_and_the_data_flags_need_data(detr, refused):
 
 def test_it_resumes_exactly_without_its_model_or_its_cache(detr, day, night, run, tmp_path, mmclad, refused):
     model = shutil.copytree(detr, tmp_path / 'model')
-    train = training(model, day, tmp_path / 'run', '--map', 'Truck=', '--resume', *PROBED)
+    train = training(model, day, tmp_path / 'run', *KNOWN, 'Truck=', '--resume', *PROBED)
     assert mmclad(*train, PROBE_AT='step 0 2', PROBE_DO='SIGTERM').status == 143
     shutil.rmtree(model)
     assert 'config changed' in refused(*train, '--data', night)
@@ -275,7 +276,7 @@ def test_it_selects_frames(run, night, tmp_path, mmclad):
 
 def test_adapters_go_between_the_encoder_and_the_decoder(detr, day, night, tmp_path, mmclad):
     methods = [dict(type='FeatureCache'), dict(type='Adapters', adapters=[dict(type='RepCali')])]
-    assert mmclad(*training(detr, day, tmp_path / 'day', *SHORT, f'methods={methods}')).status == 0
+    assert mmclad(*training(detr, day, tmp_path / 'day', *KNOWN, *SHORT, f'methods={methods}')).status == 0
     done = mmclad('update', tmp_path / 'day', '--data', night, '--name', 'night', '--work-dir', tmp_path / 'night')
     assert done.status in (0, 3), done.err
     before, after = weights(tmp_path / 'day'), weights(tmp_path / 'night')
@@ -359,11 +360,8 @@ def test_a_class_that_the_weights_lack_has_all_of_detr_learn_for_many_steps(has_
 
 
 def test_known_classes_keep_the_frozen_encoder_and_one_new_class_frees_it(detr, day, tmp_path, mmclad):
-    known = ['Cyclist=', 'Tricycle=', 'Tram=']
-    for name, mapping in dict(known=known, mixed=[*known, 'Truck=zeppelin']).items():
-        done = mmclad(
-            *training(detr, day, tmp_path / name, '--map', *mapping, '--cfg-options', 'train_cfg.max_epochs=1')
-        )
+    for name, mapping in dict(known=KNOWN, mixed=[*KNOWN, 'Truck=zeppelin']).items():
+        done = mmclad(*training(detr, day, tmp_path / name, *mapping, '--cfg-options', 'train_cfg.max_epochs=1'))
         assert done.status == 0, done.err
     start = load_file(detr / 'model.safetensors')['model.input_projection.weight']
     assert weights(tmp_path / 'known')['network.model.input_projection.weight'].equal(start)
@@ -372,7 +370,7 @@ def test_known_classes_keep_the_frozen_encoder_and_one_new_class_frees_it(detr, 
 
 def test_adding_a_class_to_a_run_with_a_frozen_encoder_frees_it(detr, day, night, tmp_path, mmclad):
     short = ['--cfg-options', 'train_cfg.max_epochs=1']
-    assert mmclad(*training(detr, day, tmp_path / 'day', '--map', 'Cyclist=', 'Tricycle=', 'Tram=', *short)).status == 0
+    assert mmclad(*training(detr, day, tmp_path / 'day', *KNOWN, *short)).status == 0
     update = ['--data', night, '--name', 'night', '--work-dir', tmp_path / 'night', '--add-classes', 'Cyclist']
     done = mmclad('update', tmp_path / 'day', *update, *short)
     assert done.status in (0, 3), done.err
