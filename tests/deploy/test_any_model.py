@@ -125,7 +125,7 @@ def test_a_finished_run_is_little_more_than_its_model(desk):
 def test_an_update_prints_its_plan_and_no_word_of_the_challenge(desk, mmclad, tmp_path):
     update = ['update', 'runs/day', '--data', 'night', '--name', 'night', '--work-dir', tmp_path, '--max-drop', 100]
     done = mmclad(*update)
-    assert re.search(r'Input size: .*Frozen: .*Schedule: \d+ steps', done.err, re.DOTALL)
+    assert re.search(r'Input size: .*Methods: .*Schedule: \d+ steps', done.err, re.DOTALL)
     page = ['--out', tmp_path.parent / 'both.html']
     others = [['test', tmp_path], ['compare', 'runs/day', tmp_path], ['report', 'runs/night', tmp_path, *page]]
     texts = [done.out, *(mmclad(*command).out for command in others), (tmp_path / 'report.html').read_text()]

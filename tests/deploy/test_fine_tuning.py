@@ -363,6 +363,7 @@ def test_known_classes_keep_the_frozen_encoder_and_one_new_class_frees_it(detr, 
     for name, mapping in dict(known=KNOWN, mixed=[*KNOWN, 'Truck=zeppelin']).items():
         done = mmclad(*training(detr, day, tmp_path / name, *mapping, '--cfg-options', 'train_cfg.max_epochs=1'))
         assert done.status == 0, done.err
+        assert ('Frozen: ' in done.err) == (name == 'known')
     start = load_file(detr / 'model.safetensors')['model.input_projection.weight']
     assert weights(tmp_path / 'known')['network.model.input_projection.weight'].equal(start)
     assert not weights(tmp_path / 'mixed')['network.model.input_projection.weight'].equal(start)
