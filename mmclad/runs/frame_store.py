@@ -42,9 +42,7 @@ class Contents:
     """Some files, known by their bytes. Only files of the same length are read."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        by_length = defaultdict(list)
-        for file in files:
-            by_length[file.stat().st_size].append(file)
+        by_length = _by_length(files)
         self._digests = cache(lambda length: set(map(sha256, by_length.get(length, ()))))
 
     def __contains__(self, file: Path) -> bool:
@@ -54,12 +52,17 @@ class Contents:
 
 def originals(files: Iterable[Path]) -> dict[Path, Path]:
     """For each file that repeats the bytes of an earlier one, the first. Only files of the same length are read."""
+    alike = [file for same in _by_length(files).values() if len(same) > 1 for file in same]
+    first: dict[str, Path] = {}
+    found = {file: first.setdefault(sha256(file), file) for file in alike}
+    return {file: original for file, original in found.items() if original != file}
+
+
+def _by_length(files: Iterable[Path]) -> dict[int, list[Path]]:
     by_length = defaultdict(list)
     for file in files:
         by_length[file.stat().st_size].append(file)
-    first: dict[str, Path] = {}
-    found = {file: first.setdefault(sha256(file), file) for same in by_length.values() if same[1:] for file in same}
-    return {file: original for file, original in found.items() if original != file}
+    return by_length
 
 
 class FrameStore:
