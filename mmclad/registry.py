@@ -38,6 +38,7 @@ HOOKS = _ChildRegistry(mmengine.registry.HOOKS)
 LOOPS = _ChildRegistry(mmengine.registry.LOOPS)
 MODELS = _ChildRegistry(mmengine.registry.MODELS)
 METRICS = _ChildRegistry(mmengine.registry.METRICS)
+OPTIMIZERS = _ChildRegistry(mmengine.registry.OPTIMIZERS)
 
 # The kinds that continual learning adds.
 METHODS = Registry('method', _build, scope='mmclad')

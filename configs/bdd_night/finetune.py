@@ -8,9 +8,10 @@ _base_ = [
 # ResNet's last stage is a third of a step, and its cells are wider than most objects here. So it is left out.
 model = dict(
     backbone=dict(num_stages=3, strides=(1, 2, 2), dilations=(1, 1, 1), out_indices=(1, 2)),
-    neck=dict(in_channels=[128, 256]),
+    neck=dict(in_channels=[128, 256], norm_cfg=dict(type='GN', num_groups=8)),
 )
-optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=1))))
+# In so few steps, AdamW learns little but cars.
+optim_wrapper = dict(optimizer=dict(type='MuonAdamW'), paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=1))))
 train_cfg = dict(max_iters=2400)
 train_dataloader = dict(repeat_below=1)
 

@@ -28,7 +28,7 @@ from mmclad.config.schema import TuningSpec, as_list
 from mmclad.engine.distributed import Ranks
 from mmclad.errors import InputError, MmcladError, as_input_error
 from mmclad.registry import LOOPS
-from mmclad.speedups.switches import gains_from_amp, tune_optimizer
+from mmclad.speedups.switches import gains_from_amp, has_bfloat16, tune_optimizer
 
 # The engine saves, shuffles and scores itself.
 _REPLACED_HOOKS = dict(checkpoint=None, sampler_seed=None)
@@ -45,9 +45,7 @@ class Bfloat16OptimWrapper(OptimWrapper):
 
 def with_amp(optim_wrapper: dict[str, Any], device: torch.device) -> dict[str, Any]:
     """The config of an optimizer wrapper that trains in mixed precision on this device, if that is quicker."""
-    if device.type == 'cuda' and (
-        optim_wrapper['type'] == 'AmpOptimWrapper' or not torch.cuda.is_bf16_supported(including_emulation=False)
-    ):
+    if device.type == 'cuda' and (optim_wrapper['type'] == 'AmpOptimWrapper' or not has_bfloat16(device)):
         return {**optim_wrapper, 'type': 'AmpOptimWrapper'}
     plain = {key: value for key, value in optim_wrapper.items() if key not in ('loss_scale', 'dtype')}
     return {**plain, 'type': Bfloat16OptimWrapper if gains_from_amp(device) else OptimWrapper}

@@ -65,6 +65,13 @@ def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()  # which all with AMX have too
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether a device has instructions for bfloat16."""
+    if device.type == 'cuda':
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return cpu_has_bfloat16()
+
+
 def gains_from_amp(device: torch.device) -> bool:
     """Whether mixed precision is quicker on this device."""
     return device.type != 'cpu' or cpu_has_bfloat16()
