@@ -15,6 +15,7 @@ from mmclad.config.schema import ContinuousEvaluationSpec
 from mmclad.datasets.class_graph import ClassGraph
 from mmclad.datasets.frames import distinct_frames
 from mmclad.datasets.holdout import covering_sample
+from mmclad.detection.first_task import borrow_predictions
 from mmclad.detection.method_tasks import TaskMaker
 from mmclad.detection.scoring import Scorer
 from mmclad.engine.hooks import TrainerHook
@@ -200,7 +201,14 @@ class DomainScoresHook(DetectionHook):
     def score_task(self) -> None:
         trainer = self.trainer
         scorer = trainer.scorer
-        flat = scorer.score(trainer.model, trainer.on_images(f'{trainer.title}: scoring'))
+        on_images = trainer.on_images(f'{trainer.title}: scoring')
+        # A resumed run may have borrowed from a folder that has changed since.
+        is_borrowed = trainer.settings.first_task_from and trainer.task == 0 and not trainer.record.resumed_from
+        if is_borrowed and (found := borrow_predictions(trainer.experiment, scorer, trainer.model)):
+            flat = scorer.score_found(found)
+            on_images(len(found))
+        else:
+            flat = scorer.score(trainer.model, on_images)
         trainer.scores.append(scorer.metric.scores)
         row = [score and round(score, 2) for score in (cell[scorer.spec.metric] for cell in scorer.metric.scores)]
         logger.debug('%s after %s: %s', scorer.spec.metric, trainer.plan.rows[trainer.task], row)

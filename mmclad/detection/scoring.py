@@ -156,6 +156,10 @@ class Scorer:
         )
         return evaluator.evaluate(len(self.frames))
 
+    def score_found(self, found: Sequence[Boxes]) -> dict[str, float]:
+        """As ``score``, where the detections on each of ``frames`` are known."""
+        return self.metric.evaluate_found(self.frames, found)
+
     def detect(self, detector: BaseDetector, frames: Sequence[Frame], on_images: OnImages) -> list[Boxes]:
         """The detections of the detector that was scored last. Those that scoring made are used again."""
         if self.metric.has(frames):

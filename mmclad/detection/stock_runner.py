@@ -64,7 +64,11 @@ class DomainMAP(BaseMetric):
         # MMEngine's way of collecting assumes equal shares, and leaves a folder behind.
         results = [result for share in all_gather_object(self.results) for result in share]
         self.results = []
-        return {f'{self.prefix}/{name}': value for name, value in self.compute_metrics(results).items()}
+        return self._prefixed(results)
+
+    def evaluate_found(self, frames: Sequence[Frame], found: Sequence[Boxes]) -> dict[str, float]:
+        """Take these detections on each frame in the place of a pass."""
+        return self._prefixed([(_key(frame.path), boxes) for frame, boxes in zip(frames, found, strict=True)])
 
     def compute_metrics(self, results: list[tuple[str, Boxes]]) -> dict[str, float]:
         self._by_image = dict(results)
@@ -93,6 +97,9 @@ class DomainMAP(BaseMetric):
     def detections(self, frames: Sequence[Frame]) -> Detections:
         """What the latest pass found on the frames, in one table."""
         return Detections.join(self.per_image(frames))
+
+    def _prefixed(self, results: list[tuple[str, Boxes]]) -> dict[str, float]:
+        return {f'{self.prefix}/{name}': value for name, value in self.compute_metrics(results).items()}
 
 
 def boxes_of(found: Mapping[str, Tensor]) -> Boxes:

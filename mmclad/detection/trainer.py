@@ -1,8 +1,6 @@
-"""Trains a detector through the stages of a plan, with a new Runner for each. The first may be another run's."""
+"""Trains a detector through the stages of a plan, with a new Runner for each."""
 
 import gc
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from mmengine.dataset import DefaultSampler
@@ -10,8 +8,8 @@ from mmengine.dist import broadcast
 from torch.utils.data import DataLoader
 
 from mmclad.config.experiment import Experiment
-from mmclad.config.options import import_components
 from mmclad.datasets.loading import Transforms, build_loader, build_pipeline
+from mmclad.detection.first_task import borrow_first_task
 from mmclad.detection.hooks import detection_hooks
 from mmclad.detection.learner import YOLOXStateHook
 from mmclad.detection.method_tasks import detection_methods
@@ -20,34 +18,17 @@ from mmclad.detection.scoring import Inference, Scorer
 from mmclad.detection.update_plans import plan_kind
 from mmclad.engine.distributed import Ranks
 from mmclad.engine.hooks import TRAINING_COST, TrainerHook
-from mmclad.engine.method_set import build_methods, configure_model, set_up_methods
+from mmclad.engine.method_set import set_up_methods
 from mmclad.engine.trainer import Trainer
 from mmclad.errors import InputError
-from mmclad.methods import Method, RunContext
+from mmclad.methods import RunContext
 from mmclad.methods.pixels import loss_can_ignore
 from mmclad.models.building import grown_model
-from mmclad.models.weights import locate, read_weights
+from mmclad.models.weights import locate
 from mmclad.registry import DATA_SAMPLERS, DATASETS, MODELS
 from mmclad.runs.checkpoints import Checkpoint
-from mmclad.runs.folder import RunFolder, RunRecord
 from mmclad.runs.frame_store import check_stored_images
 from mmclad.seeding import derive_seed
-
-# What does not shape the first task's weights, or is compared in another way.
-_IGNORED = (
-    'methods',
-    'evaluation',
-    'continuous_evaluation',
-    'check',
-    'keep_images',
-    'test_dataloader',
-    'test_pipeline',
-    'custom_imports',
-    'pretraining',
-    'train_cfg',
-    'scenario.tasks',
-    'scenario.order',
-)
 
 
 class DetectionTrainer(Trainer[DetectionPlan]):
@@ -181,65 +162,3 @@ class DetectionTrainer(Trainer[DetectionPlan]):
             repeat_below=spec.repeat_below,
         )
         return build_loader(dataset, DATA_SAMPLERS.build(batches), spec.num_workers)
-
-
-@dataclass(frozen=True)
-class FirstTask:
-    """What decides a first task's weights, as far as a config tells. ``borrow_first_task`` checks the rest."""
-
-    key: str
-    changed_model: str | None  # the model's config, if the methods change it
-
-    @classmethod
-    def of(cls, experiment: Experiment, methods: Sequence[Method]) -> 'FirstTask | None':
-        """That of an experiment whose methods have not shaped its model yet. None if it cannot share one."""
-        settings = experiment.settings
-        model = experiment.section('model')
-        is_special = settings.joint or settings.parent or settings.imported or settings.first_task_from
-        task = settings.scenario.ordered_tasks[0]
-        if is_special or task.unlabelled or not all(method.idle_in_first_task for method in methods):
-            return None
-        configure_model(methods, model, settings.seed)
-        lengths = {name: by_task[0] for name, by_task in settings.train_cfg if by_task}
-        key = sorted(experiment.decisive_keys(_ignored(experiment)).items()), task, lengths
-        return cls(repr(key), None if model == experiment.config.model else repr(model))
-
-    def serves(self, other: 'FirstTask') -> bool:
-        """Whether a run with the other can borrow this one. Methods can change its model, but not change it back."""
-        return self.key == other.key and self.changed_model in (None, other.changed_model)
-
-
-def borrow_first_task(experiment: Experiment, methods: Sequence[Method], record: RunRecord) -> Checkpoint:
-    """The checkpoint at the end of the first task's steps, with the weights of the run in ``first_task_from``."""
-    folder = RunFolder(experiment.settings.first_task_from or '')
-    if not folder.task_model(0).is_file():
-        raise InputError(f'first_task_from: {folder.path} is no run that has finished its first task.')
-    other = folder.read_experiment()
-    earlier = folder.read_record()
-    import_components(other.config)
-
-    both = [*methods, *build_methods(other.section('methods'), Method, 'detection')]
-    reasons = [
-        f'{type(method).__name__} acts during the first task' for method in both if not method.idle_in_first_task
-    ]
-    configure_model(methods, other.config.model, experiment.settings.seed)
-    reasons += other.differences(experiment, _ignored(experiment, other))
-    theirs, ours = (each.settings.scenario.ordered_tasks[0] for each in (other, experiment))
-    reasons += ['it learns from unlabelled footage'] if ours.unlabelled else []
-    compared: dict[str, tuple[object, object]] = {
-        'the first task': (theirs, ours),
-        'its steps': (earlier.steps[0], record.steps[0]),
-        'the number of ranks': (earlier.first_world_size, record.first_world_size),
-    }
-    for name in earlier.annotation_hashes.keys() & record.annotation_hashes.keys():
-        compared[f'the hash of {name}'] = earlier.annotation_hashes[name], record.annotation_hashes[name]
-    reasons += [f'{name}: {before} -> {now}' for name, (before, now) in compared.items() if before != now]
-    if reasons:
-        lines = ''.join(f'\n  {reason}' for reason in reasons)
-        raise InputError(f'The first task of {folder.path} is not the one that this run would train:{lines}')
-    return Checkpoint(0, record.steps[0], state_dict=read_weights(folder.task_model(0)).tensors)
-
-
-def _ignored(*experiments: Experiment) -> list[str]:
-    """A config's helper variables count only through the keys that they fill."""
-    return [*_IGNORED, *(key for experiment in experiments for key in experiment.config if key.startswith('_'))]

@@ -69,6 +69,12 @@ class Detections:
         kept = self.images == index
         return Boxes.from_xywh(self.boxes[kept], self.scores[kept], self.labels[kept])
 
+    def per_image(self, count: int) -> list[Boxes]:
+        """Those of each of so many images."""
+        order = np.argsort(self.images, kind='stable')
+        rows = np.split(order, self.images[order].searchsorted(np.arange(1, count)))
+        return [Boxes.from_xywh(self.boxes[kept], self.scores[kept], self.labels[kept]) for kept in rows[:count]]
+
     def only(self, kept: np.ndarray) -> 'Detections':
         """The detections that ``kept`` picks."""
         rows = np.arange(len(self.scores))[kept]

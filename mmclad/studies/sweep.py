@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
 
-from mmclad.detection.trainer import DetectionTrainer, FirstTask
+from mmclad.detection.first_task import FirstTask
+from mmclad.detection.trainer import DetectionTrainer
 from mmclad.engine.distributed import Ranks
 from mmclad.errors import InputError, listing
 from mmclad.files import check_format, portable_path, read_bytes, read_json, sha256, write_json, writing_to

@@ -1,9 +1,13 @@
+import json
+import shutil
+
 import pytest
 from probes import steps_seen
 from support import read, same_weights, train_arguments
 
 from mmclad.config.experiment import load_experiment
-from mmclad.detection.trainer import FirstTask
+from mmclad.detection.first_task import FirstTask
+from mmclad.detection.scoring import Scorer
 
 IDLE_AT_FIRST = [
     dict(type='Replay', capacity=4, per_batch=2),
@@ -28,6 +32,50 @@ def test_a_borrowed_first_task_gives_what_training_it_would(mmclad, scenes, fini
     assert same_weights(tmp_path / 'trained', tmp_path / 'borrowed')
     trained, borrowed = (read(tmp_path / name / 'results.json') for name in ('trained', 'borrowed'))
     assert (trained['scores'], trained['run']['steps']) == (borrowed['scores'], borrowed['run']['steps'])
+
+
+def first_row(run):
+    return [read(file) for file in sorted((run / 'predictions').glob('after-0-on-*.json'))]
+
+
+def borrowing(scenes, lender, run, *options):
+    untrained = 'train_cfg.max_iters=[7,0]'
+    return train_arguments(scenes, run, '--first-task-from', lender, '--cfg-options', untrained, *options)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Gets an entry for each pass over the scored images."""
+    made = []
+    score = Scorer.score
+    monkeypatch.setattr(Scorer, 'score', lambda *arguments: made.append(1) or score(*arguments))
+    return made
+
+
+def test_the_borrowed_weights_are_not_run_over_the_same_images_again(mmclad, scenes, finished_run, tmp_path, passes):
+    assert mmclad(*borrowing(scenes, finished_run, tmp_path)).status == 0
+    assert len(passes) == 3
+    assert first_row(tmp_path) == first_row(finished_run)
+    # The later tasks have no steps, so their rows are fresh scores of the same weights.
+    first, *later = read(tmp_path / 'results.json')['scores']
+    assert later == [first] * 3
+
+
+@pytest.mark.parametrize('option', ['evaluation.split=val', 'test_dataloader.batch_size=3'])
+def test_another_way_of_scoring_borrows_no_predictions(mmclad, scenes, finished_run, tmp_path, passes, option):
+    assert mmclad(*borrowing(scenes, finished_run, tmp_path, option)).status == 0
+    assert len(passes) == 4
+
+
+@pytest.mark.parametrize('fault', ['stale', 'deleted'])
+def test_predictions_that_cannot_be_trusted_are_made_again(mmclad, scenes, finished_run, tmp_path, fault):
+    lender = shutil.copytree(finished_run, tmp_path / 'lender')
+    file = lender / 'predictions' / 'after-0-on-0.json'
+    file.write_text(json.dumps([dict(box, score=box['score'] / 2) for box in read(file)]))
+    if fault == 'deleted':
+        file.unlink()
+    assert mmclad(*borrowing(scenes, lender, tmp_path / 'run')).status == 0
+    assert first_row(tmp_path / 'run') == first_row(finished_run)
 
 
 @pytest.mark.parametrize(
