@@ -5,6 +5,6 @@ methods = [
     dict(type='Replay', capacity=100, per_batch=1),
     dict(
         type='Distillation',
-        losses=[dict(type='FeatureLoss', source='backbone', weight=10), dict(type='RPNLoss', weight=10)],
+        losses=[dict(type='FeatureLoss', source='backbone', weight=1), dict(type='RPNLoss', weight=1)],
     ),
 ]
