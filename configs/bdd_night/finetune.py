@@ -10,7 +10,7 @@ model = dict(
     backbone=dict(num_stages=3, strides=(1, 2, 2), dilations=(1, 1, 1), out_indices=(1, 2)),
     neck=dict(in_channels=[128, 256], norm_cfg=dict(type='GN', num_groups=8)),
 )
-# In so few steps, AdamW learns little but cars.
+# In so few steps, AdamW learns far less of the rare classes.
 optim_wrapper = dict(optimizer=dict(type='MuonAdamW'), paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=1))))
 train_cfg = dict(max_iters=2400)
 train_dataloader = dict(repeat_below=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from mmdet.models import BaseDetector
 
@@ -90,7 +91,7 @@ def borrow_predictions(experiment: Experiment, scorer: Scorer, detector: BaseDet
     has_same_root = other.settings.scenario.data_root == experiment.settings.scenario.data_root
     if not has_same_root or other.differences(experiment, _ignored(experiment, other)):
         return None
-    by_image = {}
+    by_image: dict[Path, Boxes] = {}
     for file, split in zip(files, scorer.splits, strict=True):
         found = Detections.read(file, split.as_table(list(scorer.inference.classes)))
         by_image |= zip((frame.path for frame in split.frames), found.per_image(len(split.frames)), strict=True)

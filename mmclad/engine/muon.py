@@ -70,19 +70,24 @@ def orthogonalized(matrix: Tensor) -> Tensor:
     """
     if len(matrix) > matrix.shape[1]:
         return orthogonalized(matrix.T).T
-    linear, cubic, quintic = _QUINTIC
     matrix = matrix / (matrix.norm() + _EPSILON)
     for iterations in _ROUNDS[matrix.dtype]:
         gram = matrix @ matrix.T
-        product = None
-        for left in reversed(range(iterations)):
-            factor = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
-            factor.diagonal().add_(linear)
-            product = factor if product is None else factor @ product
-            if left:
-                gram = factor @ gram @ factor
+        factor = product = _factor(gram)
+        for _ in range(iterations - 1):
+            gram = factor @ gram @ factor
+            factor = _factor(gram)
+            product = factor @ product
         matrix = product @ matrix
     return matrix
+
+
+def _factor(gram: Tensor) -> Tensor:
+    """What one iteration multiplies the matrix by."""
+    linear, cubic, quintic = _QUINTIC
+    factor = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+    factor.diagonal().add_(linear)
+    return factor
 
 
 def _muon_direction(gradient: Tensor, state: dict[str, Any], momentum: float) -> Tensor:
