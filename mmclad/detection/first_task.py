@@ -87,6 +87,8 @@ def borrow_predictions(experiment: Experiment, scorer: Scorer, detector: BaseDet
     files = [folder.predictions_file(0, column) for column in range(len(scorer.splits))]
     if not all(file.is_file() for file in files):
         return None
+    if max(frame.path.stat().st_mtime for frame in scorer.frames) > files[0].stat().st_mtime:
+        return None
     other = folder.read_experiment()
     has_same_root = other.settings.scenario.data_root == experiment.settings.scenario.data_root
     if not has_same_root or other.differences(experiment, _ignored(experiment, other)):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -64,6 +65,13 @@ def test_the_borrowed_weights_are_not_run_over_the_same_images_again(mmclad, sce
 @pytest.mark.parametrize('option', ['evaluation.split=val', 'test_dataloader.batch_size=3'])
 def test_another_way_of_scoring_borrows_no_predictions(mmclad, scenes, finished_run, tmp_path, passes, option):
     assert mmclad(*borrowing(scenes, finished_run, tmp_path, option)).status == 0
+    assert len(passes) == 4
+
+
+def test_predictions_that_are_older_than_an_image_are_made_again(mmclad, scenes, finished_run, tmp_path, passes):
+    lender = shutil.copytree(finished_run, tmp_path / 'lender')
+    os.utime(lender / 'predictions' / 'after-0-on-0.json', (0, 0))
+    assert mmclad(*borrowing(scenes, lender, tmp_path / 'run')).status == 0
     assert len(passes) == 4
 
 
