@@ -9,6 +9,7 @@ from mmdet.models import BaseDetector
 from mmclad.boxes import Boxes
 from mmclad.config.experiment import Experiment
 from mmclad.config.options import import_components
+from mmclad.datasets.frames import Frame
 from mmclad.detection.scoring import Scorer
 from mmclad.engine.method_set import build_methods, configure_model
 from mmclad.errors import InputError
@@ -17,6 +18,7 @@ from mmclad.methods import Method
 from mmclad.models.weights import read_weights
 from mmclad.runs.checkpoints import Checkpoint
 from mmclad.runs.folder import RunFolder, RunRecord
+from mmclad.runs.results import read_truth
 
 # What shapes neither the first task's weights nor their predictions, or is compared in another way.
 _UNRELATED = ('methods', 'continuous_evaluation', 'check', 'keep_images', 'custom_imports', 'pretraining', 'train_cfg')
@@ -94,8 +96,11 @@ def borrow_predictions(experiment: Experiment, scorer: Scorer, detector: BaseDet
     if not has_same_root or other.differences(experiment, _ignored(experiment, other)):
         return None
     by_image: dict[Path, Boxes] = {}
-    for file, split in zip(files, scorer.splits, strict=True):
-        found = Detections.read(file, split.as_table(list(scorer.inference.classes)))
+    for column, split in enumerate(scorer.splits):
+        truth = read_truth(folder, column)
+        if _names(truth.frames) != _names(split.frames):  # an image with no label file is in no hash
+            return None
+        found = Detections.read(files[column], truth)
         by_image |= zip((frame.path for frame in split.frames), found.per_image(len(split.frames)), strict=True)
     stored = [by_image[frame.path] for frame in scorer.frames]
 
@@ -103,6 +108,10 @@ def borrow_predictions(experiment: Experiment, scorer: Scorer, detector: BaseDet
     batch = scorer.frames[: scorer.inference.loader.batch_size]
     fresh = Detections.join(scorer.inference.detect(detector, batch, lambda count: None))
     return stored if fresh.size and fresh.as_lists() == Detections.join(stored[: len(batch)]).as_lists() else None
+
+
+def _names(frames: Sequence[Frame]) -> list[str]:
+    return [frame.path.name for frame in frames]
 
 
 def _ignored(*experiments: Experiment) -> list[str]:

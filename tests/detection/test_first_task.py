@@ -75,6 +75,15 @@ def test_predictions_that_are_older_than_an_image_are_made_again(mmclad, scenes,
     assert len(passes) == 4
 
 
+def test_predictions_of_other_images_are_made_again(mmclad, scenes, finished_run, tmp_path, passes):
+    lender = shutil.copytree(finished_run, tmp_path / 'lender')
+    truth = read(file := lender / 'predictions' / 'truth-3.json')
+    truth['images'][-1]['file_name'] = 'since-removed.jpg'
+    file.write_text(json.dumps(truth))
+    assert mmclad(*borrowing(scenes, lender, tmp_path / 'run')).status == 0
+    assert len(passes) == 4
+
+
 @pytest.mark.parametrize('fault', ['stale', 'deleted'])
 def test_predictions_that_cannot_be_trusted_are_made_again(mmclad, scenes, finished_run, tmp_path, fault):
     lender = shutil.copytree(finished_run, tmp_path / 'lender')
