@@ -257,8 +257,8 @@ class UpdatePlan(DeployedPlan):
         check = replace(self._fresh, images=fresh)
         if column < len(self._old) and (old := self._old[column]).images:
             table = self.scored[column].as_table(self._settings.scenario.classes)
-            learned = Detections.read(self._folder.learned_file(column), table)
-            images = [CheckImage(image.frame, learned.of_image(index)) for index, image in enumerate(old.images)]
+            learned = Detections.read(self._folder.learned_file(column), table).per_image(len(old.images))
+            images = [CheckImage(image.frame, found) for image, found in zip(old.images, learned, strict=True)]
             is_doubtful = old.provenance.maybe_trained_on or bool(fresh and self._is_doubtful)
             provenance = replace(old.provenance, maybe_trained_on=is_doubtful)
             check = CheckSet(old.name, blend(images, fresh, old.rounds), provenance, old.rounds + bool(fresh))

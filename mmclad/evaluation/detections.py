@@ -70,9 +70,9 @@ class Detections:
         return Boxes.from_xywh(self.boxes[kept], self.scores[kept], self.labels[kept])
 
     def per_image(self, count: int) -> list[Boxes]:
-        """Those of each of so many images."""
+        """Those of each of the first ``count`` images."""
         order = np.argsort(self.images, kind='stable')
-        rows = np.split(order, self.images[order].searchsorted(np.arange(1, count)))
+        rows = np.split(order, self.images[order].searchsorted(np.arange(1, count + 1)))
         return [Boxes.from_xywh(self.boxes[kept], self.scores[kept], self.labels[kept]) for kept in rows[:count]]
 
     def only(self, kept: np.ndarray) -> 'Detections':
