@@ -6,8 +6,9 @@ _base_ = [
 ]
 
 # ResNet's last stage is a third of a step, and its cells are wider than most objects here. So it is left out.
+# The second stage learns, since it gives the feature map on which small objects are found.
 model = dict(
-    backbone=dict(num_stages=3, strides=(1, 2, 2), dilations=(1, 1, 1), out_indices=(1, 2)),
+    backbone=dict(num_stages=3, strides=(1, 2, 2), dilations=(1, 1, 1), out_indices=(1, 2), frozen_stages=1),
     neck=dict(in_channels=[128, 256], norm_cfg=dict(type='GN', num_groups=8)),
 )
 # In so few steps, AdamW learns far less of the rare classes.
