@@ -132,7 +132,24 @@ class Labels:
         return path
 
     def _images(self, labels: str) -> Path:
-        return self._path(self.images) if self.images else data_set_root(self._path(labels))
+        if not self.images or (labels == self.val_data and self._val_has_own_images):
+            return data_set_root(self._path(labels))
+        return self._path(self.images)
+
+    @cached_property
+    def _val_has_own_images(self) -> bool:
+        """Whether the held-out labels are a data set apart. Its images may have the names of those to train on."""
+        if not (self.data and self.val_data and self.images):
+            return False
+        path = self._existing(self.val_data)
+        root = data_set_root(path).absolute()
+        if any(self._path(other).is_relative_to(root) for other in (self.data, self.images)):
+            return False
+        try:
+            table, _ = read_labels(choose(label_sets(path), 'val', path), root, root)
+        except InputError:  # the images of the flag may be the remedy, and any other fault is raised with them
+            return False
+        return any(frame.path.is_file() for frame in table.frames)
 
     def _split(self, labels: str) -> dict[str, str]:
         for path in filter(None, (labels, self.images)):
