@@ -143,7 +143,7 @@ class Labels:
             return False
         path = self._existing(self.val_data)
         root = data_set_root(path).absolute()
-        if any(self._path(other).is_relative_to(root) for other in (self.data, self.images)):
+        if any(self._path(other).absolute().is_relative_to(root) for other in (self.data, self.images)):
             return False
         try:
             table, _ = read_labels(choose(label_sets(path), 'val', path), root, root)

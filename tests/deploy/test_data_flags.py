@@ -10,8 +10,8 @@ from mmclad.datasets.scenario import Scenario
 from mmclad.deploy.labels import Labels
 
 
-def folders_read(data, val_data, images):
-    keys = Labels(data, 'night', val_data, images).scenario(['car', 'person'])
+def folders_read(data, val_data, images, data_root=None):
+    keys = Labels(data, 'night', val_data, images, data_root=data_root).scenario(['car', 'person'])
     scenario = Scenario(ScenarioSpec.model_validate(keys))
     frames = [scenario.splits(split)[0].frames for split in ('train', 'val')]
     return [{frame.path.parent.name for frame in split} for split in frames]
@@ -42,8 +42,9 @@ def test_held_out_labels_without_their_images_take_those_of_the_flag():
     assert folders_read('export', 'held', 'frames') == [{'frames'}, {'frames'}]
 
 
-def test_the_flag_chooses_for_both_splits_of_one_data_set():
+@pytest.mark.parametrize('data_root', [None, '.'])
+def test_the_flag_chooses_for_both_splits_of_one_data_set(data_root):
     for seed, name in enumerate(['day', 'held']):
         write_squares(Path('frames'), count=4, seed=seed).joinpath('labels.json').unlink()
         move_labels(write_squares(Path('previews'), count=4, seed=seed), f'previews/{name}.json')
-    assert folders_read('previews/day.json', 'previews/held.json', 'frames') == [{'frames'}, {'frames'}]
+    assert folders_read('previews/day.json', 'previews/held.json', 'frames', data_root) == [{'frames'}, {'frames'}]
