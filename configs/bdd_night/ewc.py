@@ -1,4 +1,4 @@
 # Elastic weight consolidation. It stores no image.
 _base_ = 'finetune.py'
 
-methods = [dict(type='EWC', weight=100)]
+methods = [dict(type='EWC', weight=1000)]
